@@ -1,0 +1,7 @@
+//! What `vramsim.install()` needs of the allocator.
+
+use pyo3::prelude::*;
+
+pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+    Ok(())
+}
