@@ -1,0 +1,86 @@
+"""Runs PyTorch programs in processes of their own: on the GPU, or else on the stand-in."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import stand_in
+
+TIMEOUT_SECONDS = 300
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "VRAMSIM_ALLOC_CONF")
+
+
+def count_gpus():
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int(0)
+    driver.cuInit(0)
+    driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
+class Cuda:
+    """Runs Python with CUDA, in the test's own folder."""
+
+    def __init__(self, folder, gpus, cache):
+        self.folder = folder
+        self.gpus = gpus
+        self.cache = cache
+
+    def need_gpu(self):
+        if not self.gpus:
+            pytest.skip("needs a GPU: the stand-in runs no kernels")
+
+    def environment(self, env=None, devices=1, device_bytes=None):
+        """The stand-in serves if there are too few GPUs, or if their size is given."""
+        variables = {k: v for k, v in os.environ.items() if k not in ALLOCATOR_VARIABLES}
+        if "PYTHONPATH" in variables:
+            entries = variables["PYTHONPATH"].split(os.pathsep)
+            variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries))
+        if devices > self.gpus or device_bytes:
+            if not shutil.which("c++"):
+                pytest.skip("needs a C++ compiler, to build the stand-in for CUDA")
+            variables.pop("CUDA_VISIBLE_DEVICES", None)
+            library = stand_in.build(self.cache)
+            variables |= stand_in.environment(library, devices, device_bytes or 8 << 30)
+        return variables | (env or {})
+
+    def python(self, *arguments, status=0, **machine):
+        """Runs `python ARGUMENTS`, and checks its exit status unless that is None."""
+        done = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.environment(**machine),
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT_SECONDS,
+            check=False,
+        )
+        assert status in (None, done.returncode), f"{done.returncode}\n{done.stdout}{done.stderr}"
+        return done
+
+    def run(self, source, **options):
+        """Runs `source` as the script job.py."""
+        (self.folder / "job.py").write_text(textwrap.dedent(source))
+        return self.python("job.py", **options)
+
+
+@pytest.fixture(scope="session")
+def gpus():
+    return count_gpus()
+
+
+@pytest.fixture
+def cuda(tmp_path, tmp_path_factory, gpus, pytestconfig):
+    if not stand_in.torch_folder():
+        pytest.skip("needs a CUDA build of PyTorch")
+    kept = getattr(pytestconfig, "cache", None)
+    cache = kept.mkdir("stand_in") if kept else tmp_path_factory.getbasetemp() / "stand_in"
+    return Cuda(tmp_path, gpus, Path(cache).resolve())
