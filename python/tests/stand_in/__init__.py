@@ -47,7 +47,6 @@ def environment(folder, devices=1, device_bytes=8 << 30):
     return {
         "LD_PRELOAD": str(folder / NAMES[0]),
         "LD_LIBRARY_PATH": os.pathsep.join(search_path),
-        "DISABLE_ADDMM_CUDA_LT": "1",
         "STAND_IN_DEVICES": str(devices),
         "STAND_IN_BYTES": str(device_bytes),
     }

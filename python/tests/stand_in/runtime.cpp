@@ -150,8 +150,14 @@ NOTHING(cudaMemsetAsync)
 NOTHING(cudaStreamDestroy)
 NOTHING(cudaThreadExchangeStreamCaptureMode)
 
-// Enough of cuBLAS for matrix products, if DISABLE_ADDMM_CUDA_LT=1 keeps PyTorch from cuBLASLt.
+// Enough of cuBLAS for matrix products.
 extern "C" Status cublasCreate_v2(Handle* handle) { return give(handle, 1); }
+extern "C" Status cublasGetMathMode(Handle, int* mode) { return give(mode, 0); }
+extern "C" Status cublasLtMatmulAlgoGetHeuristic(Handle, void*, void*, void*, void*, void*, void*, int,
+                                                 void*, int* found) {
+  return give(found, 1);
+}
+NOTHING(cublasLtMatmul)
 NOTHING(cublasDestroy_v2)
 NOTHING(cublasGemmEx)
 NOTHING(cublasGemmStridedBatchedEx)
