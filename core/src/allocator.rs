@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use crate::shared::Shared;
 use crate::{
-    Block, DeviceApi, DeviceId, DeviceStream, Error, Event, Pool, PoolOptions, Raw, Request,
-    Result, SegmentInfo, Settings, SettingsError, Stats, Warning,
+    Block, DeviceApi, DeviceId, DeviceStream, Error, Event, Pool, PoolId, PoolOptions, Raw,
+    Request, Result, SegmentInfo, Settings, SettingsError, Stats, Warning,
 };
 
 /// A thread-safe caching allocator for all of a driver's devices.
@@ -64,8 +64,7 @@ impl<D: DeviceApi> Allocator<D> {
     /// The largest workspace to offer a library, within the limit, `max_workspace_mb` and
     /// `workspace_headroom_mb`. Request it as a [`Purpose::Workspace`](crate::Purpose::Workspace).
     pub fn workspace_offer_bytes(&self, stream: DeviceStream) -> Result<u64> {
-        let request = Request::new(0, stream);
-        self.shared.drive(stream.device, |cache, driver| cache.workspace_offer(driver, &request))
+        self.raw().workspace_offer_bytes(stream, PoolId::DEFAULT)
     }
 
     /// Creates a private pool, which works on any device.

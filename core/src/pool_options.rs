@@ -56,4 +56,15 @@ pub enum Route {
     Thread(ThreadId),
     /// Those on any stream that is part of this graph capture.
     Capture(CaptureId),
+    /// Those that [name the pool](crate::Request::in_pool), for a caller with rules of its own.
+    Named {
+        /// Whether a graph is captured while the scope is open. The capture may begin later.
+        for_capture: bool,
+    },
+}
+
+impl Route {
+    pub(crate) fn is_for_capture(self) -> bool {
+        matches!(self, Self::Capture(_) | Self::Named { for_capture: true })
+    }
 }

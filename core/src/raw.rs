@@ -85,6 +85,17 @@ impl<D: DeviceApi> Raw<'_, D> {
         self.shared.drive(device, |cache, driver| cache.free(driver, address, serial))
     }
 
+    /// The allocated block that starts at `address`, if there is one.
+    pub fn allocation_at(&self, device: DeviceId, address: u64) -> Result<Option<Allocation>> {
+        Ok(self.shared.cache(device)?.allocation_at(address))
+    }
+
+    /// [`Allocator::workspace_offer_bytes`] for a request that [names](Request::in_pool) a pool.
+    pub fn workspace_offer_bytes(&self, stream: DeviceStream, pool: PoolId) -> Result<u64> {
+        let request = Request::new(0, stream).in_pool(pool);
+        self.shared.drive(stream.device, |cache, driver| cache.workspace_offer(driver, &request))
+    }
+
     /// Delays the reuse of the block that covers `address` until the work that `user` has queued
     /// by the time of the free has finished.
     pub fn record_stream(&self, device: DeviceId, address: u64, user: DeviceStream) -> Result<()> {
@@ -118,8 +129,20 @@ impl<D: DeviceApi> Raw<'_, D> {
 
     fn register(&self, global: &mut Global, id: PoolId, options: PoolOptions) -> Result<()> {
         global.pools.create(id, options.clone())?;
+        self.spread_options(id, &options)
+    }
+
+    /// Changes how a held pool behaves from now on. Its segments go back to where they came from.
+    pub fn set_pool_options(&self, id: PoolId, options: PoolOptions) -> Result<()> {
+        let mut global = self.shared.global()?;
+        global.pools.set_options(id, options.clone())?;
+        self.spread_options(id, &options)
+    }
+
+    /// The caller holds the global lock.
+    fn spread_options(&self, id: PoolId, options: &PoolOptions) -> Result<()> {
         self.shared.devices().try_for_each(|device| {
-            self.shared.cache(device).map(|mut cache| cache.revive_pool(id, &options))
+            self.shared.cache(device).map(|mut cache| cache.revive_pool(id, options))
         })
     }
 

@@ -42,6 +42,10 @@ impl Registry {
         self.pools.get(&id).map(|record| &record.options).ok_or(Error::UnknownPool(id))
     }
 
+    pub fn set_options(&mut self, id: PoolId, options: PoolOptions) -> Result<()> {
+        self.record(id).map(|record| record.options = options)
+    }
+
     pub fn use_count(&self, id: PoolId) -> usize {
         self.pools.get(&id).map_or(0, |record| record.holders + record.scopes)
     }

@@ -1,6 +1,6 @@
 //! What a caller asks for.
 
-use crate::{DeviceStream, Tag};
+use crate::{DeviceStream, PoolId, Tag};
 
 /// How hard the allocator tries, and what it keeps afterwards.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -26,12 +26,20 @@ pub struct Request {
     pub tag: Tag,
     /// What the block is for.
     pub purpose: Purpose,
+    /// The pool whose [named](crate::Route::Named) scope, if one is open, accepts the request.
+    pub pool: PoolId,
 }
 
 impl Request {
     /// An ordinary, unlabelled request.
     pub const fn new(size_bytes: u64, stream: DeviceStream) -> Self {
-        Self { size_bytes, stream, tag: Tag::NONE, purpose: Purpose::Ordinary }
+        Self {
+            size_bytes,
+            stream,
+            tag: Tag::NONE,
+            purpose: Purpose::Ordinary,
+            pool: PoolId::DEFAULT,
+        }
     }
 
     /// The same request with a label.
@@ -44,5 +52,11 @@ impl Request {
     #[must_use]
     pub const fn for_purpose(self, purpose: Purpose) -> Self {
         Self { purpose, ..self }
+    }
+
+    /// The same request for a pool's [named](crate::Route::Named) scope.
+    #[must_use]
+    pub const fn in_pool(self, pool: PoolId) -> Self {
+        Self { pool, ..self }
     }
 }

@@ -4,8 +4,8 @@ use super::blocks::{BlockId, State};
 use super::{DeviceCache, Want};
 use crate::device::MemoryInfo;
 use crate::{
-    Backend, BlockInfo, BlockState, Breakdown, Error, OutOfMemory, Refusal, SegmentInfo, Stats,
-    Warning,
+    Allocation, Backend, BlockInfo, BlockState, Breakdown, Error, OutOfMemory, Refusal,
+    SegmentInfo, Stats, Warning,
 };
 
 impl DeviceCache {
@@ -30,6 +30,11 @@ impl DeviceCache {
     /// Whether the block with this address and serial number is still allocated.
     pub fn holds(&self, address: u64, serial: u32) -> bool {
         self.held.find(&self.blocks, address).is_some_and(|id| self.has_serial(id, Some(serial)))
+    }
+
+    pub fn allocation_at(&self, address: u64) -> Option<Allocation> {
+        let block = &self.blocks[self.held.find(&self.blocks, address)?];
+        Some(Allocation { address, size_bytes: block.size_bytes, serial: block.stamp })
     }
 
     /// In address order. An expandable segment appears once per run of mapped pages.

@@ -31,6 +31,7 @@ mod ranges;
 mod returns;
 mod teardown;
 mod transitions;
+mod want;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -46,12 +47,13 @@ use limit::Limit;
 use pending::StreamUses;
 use pools::{PoolSlot, Pools};
 use returns::Returns;
+use want::{Supply, Want};
 
 use crate::device::{DeviceResult, PhysicalHandle};
 use crate::settings::{MAX_REQUEST_BYTES, Rules};
 use crate::{
-    Allocation, Backend, DeviceId, Error, PoolId, PoolOptions, Purpose, Refusal, Request, Result,
-    Route, SegmentSource, Settings, SizeClass, Stream, Tag,
+    Allocation, DeviceId, Error, PoolId, PoolOptions, Refusal, Request, Result, Route,
+    SegmentSource, Settings, SizeClass, Stream, Tag,
 };
 
 /// One driver allocation, or the reserved addresses of an expandable segment.
@@ -73,50 +75,6 @@ enum Origin {
     /// The driver's pool, in the order of this stream.
     DriverPool(Stream),
     Guarded(Guarded),
-}
-
-/// A request, rounded and routed.
-#[derive(Clone, Copy, Debug)]
-struct Want {
-    requested_bytes: u64,
-    rounded_bytes: u64,
-    class: SizeClass,
-    stream: Stream,
-    pool: PoolSlot,
-    supply: Supply,
-    purpose: Purpose,
-    tag: Tag,
-}
-
-/// Where a request's memory comes from if the cache has none.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Supply {
-    Segment,
-    Pages,
-    DriverPool,
-    /// Pages, which are idle ones from elsewhere if possible.
-    MovedPages,
-    Guarded,
-}
-
-impl Supply {
-    /// For a pool with no source of its own. The driver's pool is chosen later, for each request.
-    fn of(settings: &Settings, has_virtual_memory: bool) -> Self {
-        match settings.backend() {
-            _ if !has_virtual_memory => Self::Segment,
-            Backend::Compact if settings.guards_blocks => Self::Guarded,
-            Backend::Compact => Self::MovedPages,
-            _ if settings.expandable_segments() => Self::Pages,
-            _ => Self::Segment,
-        }
-    }
-}
-
-impl Want {
-    #[inline]
-    fn is_expandable(&self) -> bool {
-        self.supply == Supply::Pages
-    }
 }
 
 /// Aligned so that threads on different devices never share a cache line.
@@ -211,7 +169,7 @@ impl DeviceCache {
         if self.uses.has_pending() {
             self.poll_before_request(driver, stream);
         }
-        let pool = self.route(driver, stream)?;
+        let pool = self.route(driver, request)?;
         let want = self.want(request, pool);
         self.count_search(&want);
         let (id, is_transient) = match self.best_fit(&want) {
@@ -326,9 +284,9 @@ impl DeviceCache {
     }
 
     #[inline]
-    fn route(&self, driver: &mut Driver<'_>, stream: Stream) -> DeviceResult<PoolSlot> {
+    fn route(&self, driver: &mut Driver<'_>, request: &Request) -> DeviceResult<PoolSlot> {
         if self.pools.is_routing() {
-            self.pools.route(driver, stream, self.rules.newest_scope_wins)
+            self.pools.route(driver, request, self.rules.newest_scope_wins)
         } else {
             Ok(PoolSlot::DEFAULT)
         }

@@ -274,6 +274,9 @@ impl DeviceCache {
             return None;
         }
         let own = self.own_stream(id);
+        if driver.anywhere().may_have_vanished(own.stream) {
+            return None;
+        }
         let capture = driver.home().ok()?.capture_status(own.stream).ok()??;
         let mut nodes = Vec::new();
         for (&on, &is_captured) in self.uses.of(id).unfenced.iter().chain([(&own, &true)]) {

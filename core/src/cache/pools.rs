@@ -9,7 +9,7 @@ use super::blocks::BlockId;
 use super::driver::Driver;
 use super::free_index::FreeIndex;
 use crate::device::DeviceResult;
-use crate::{PoolId, PoolOptions, Route, SizeClass, Stream};
+use crate::{PoolId, PoolOptions, Request, Route, SizeClass, Stream};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct ArenaId(u32);
@@ -148,7 +148,7 @@ impl Pools {
     }
 
     pub fn open_scope(&mut self, slot: PoolSlot, route: Route) {
-        self[slot].serves_graphs |= matches!(route, Route::Capture(_));
+        self[slot].serves_graphs |= route.is_for_capture();
         self.scopes.push((slot, route));
     }
 
@@ -165,22 +165,26 @@ impl Pools {
 
     /// Whether a graph is being captured, which any call that waits for the device would spoil.
     pub fn is_capturing(&self) -> bool {
-        self.scopes.iter().any(|(_, route)| matches!(route, Route::Capture(_)))
+        self.scopes.iter().any(|(_, route)| route.is_for_capture())
     }
 
-    /// The pool that serves a request made now, by this thread, on this stream.
+    /// The pool that serves a request made now, by this thread.
     pub fn route(
         &self,
         driver: &mut Driver<'_>,
-        stream: Stream,
+        request: &Request,
         newest_wins: bool,
     ) -> DeviceResult<PoolSlot> {
-        let capture =
-            if self.is_capturing() { driver.home()?.capture_status(stream)? } else { None };
+        let capture = match self.scopes.iter().any(|(_, route)| matches!(route, Route::Capture(_)))
+        {
+            true => driver.home()?.capture_status(request.stream.stream)?,
+            false => None,
+        };
         let thread = driver.anywhere().thread_id();
-        let mut accepting = self.scopes.iter().filter(|&&(_, route)| match route {
+        let mut accepting = self.scopes.iter().filter(|&&(slot, route)| match route {
             Route::Thread(owner) => owner == thread,
             Route::Capture(id) => Some(id) == capture,
+            Route::Named { .. } => self[slot].id == request.pool,
         });
         let chosen = if newest_wins { accepting.next_back() } else { accepting.next() };
         Ok(chosen.map_or(PoolSlot::DEFAULT, |&(slot, _)| slot))

@@ -120,6 +120,12 @@ pub trait DeviceApi: Send + Sync {
         Err(DeviceError::Unsupported)
     }
 
+    /// Whether the stream's owner may have destroyed it without the driver's knowledge. The
+    /// allocator then waits for the whole device where it would name that stream unasked.
+    fn may_have_vanished(&self, _stream: Stream) -> bool {
+        false
+    }
+
     /// The calling thread.
     fn thread_id(&self) -> ThreadId;
 

@@ -162,6 +162,16 @@ impl Settings {
         self.expandable_segments
     }
 
+    /// The size from which blocks are not split.
+    pub fn max_split_bytes(&self) -> Option<u64> {
+        self.max_split_bytes
+    }
+
+    /// The rounding divisions for sizes from 1, 2, 4 and so on up to 32,768 MiB. Zero is off.
+    pub fn divisions(&self) -> &[u64] {
+        &self.divisions
+    }
+
     /// The share of the limit above which idle segments are released.
     pub fn collection_threshold(&self) -> Option<f64> {
         self.collection_threshold

@@ -166,7 +166,11 @@ impl DeviceCache {
             if api.capture_status(want.stream)?.is_some() {
                 return Ok(false);
             }
-            let ordered = api.capture_status(owner).and_then(|capture| match capture {
+            let capture = match owner != want.stream && api.may_have_vanished(owner) {
+                true => Err(DeviceError::InvalidHandle),
+                false => api.capture_status(owner),
+            };
+            let ordered = capture.and_then(|capture| match capture {
                 None if is_private => api.synchronize_stream(owner).map(|()| true),
                 None => self.uses.order(driver, owner, want.stream).map(|()| true),
                 Some(_) => Ok(false),

@@ -78,7 +78,7 @@ impl DeviceCache {
 
     /// The largest workspace that this stream can get without releasing anything.
     pub fn workspace_offer(&mut self, driver: &mut Driver<'_>, request: &Request) -> Result<u64> {
-        let pool = self.route(driver, request.stream.stream)?;
+        let pool = self.route(driver, request)?;
         let free_bytes = driver.home()?.memory_info()?.free_bytes;
         let mut room_bytes = free_bytes.saturating_sub(self.settings.workspace_headroom_bytes);
         if let Some(limit_bytes) = self.limit.resolve(driver)? {
