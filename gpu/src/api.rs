@@ -11,7 +11,7 @@ use vramsim_core::device::{
 };
 
 use crate::call::{call, fetch, refuse_managed, relaxed, size};
-use crate::handles::Object;
+use crate::handles::{Object, lock};
 use crate::{CudaDevice, cuda_12, process};
 
 const NOT_READY: DeviceError = DeviceError::Other { code: CUresult::CUDA_ERROR_NOT_READY as i32 };
@@ -132,6 +132,10 @@ impl DeviceApi for CudaDevice {
             }
         }
         Ok(missing.is_empty())
+    }
+
+    fn may_have_vanished(&self, stream: Stream) -> bool {
+        lock(&self.borrowed_streams).contains(&stream)
     }
 
     fn thread_id(&self) -> ThreadId {

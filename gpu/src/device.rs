@@ -13,6 +13,7 @@ use vramsim_core::{DeviceId, Stream};
 use crate::call::{call, fetch};
 use crate::handles::{Object, Table, lock};
 use crate::holds::Holds;
+use crate::peers::Peers;
 use crate::workbench::Kernel;
 use crate::{StartError, cuda_12, process};
 
@@ -45,10 +46,13 @@ pub struct CudaDevice {
     pub(crate) streams: Table<CUstream_st>,
     /// Where the work of each stream that is gone ends, while it may be unfinished.
     pub(crate) retired_streams: Mutex<BTreeMap<Stream, Object<CUevent_st>>>,
+    /// The streams whose owners do not say when they destroy them.
+    pub(crate) borrowed_streams: Mutex<BTreeSet<Stream>>,
     /// The contexts of other libraries that were seen current, and so may be put back.
     foreign_contexts: Mutex<BTreeSet<usize>>,
     /// The live handles of physical memory.
     pub(crate) physical: Mutex<BTreeSet<u64>>,
+    pub(crate) peers: Mutex<Peers>,
     pub(crate) has_virtual_memory: bool,
     pub(crate) has_pools: bool,
     pub(crate) runs_test_kernels: bool,
@@ -98,7 +102,9 @@ impl CudaDevice {
             holds: Holds::default(),
             kernels: Mutex::default(),
             physical: Mutex::default(),
+            peers: Mutex::default(),
             retired_streams: Mutex::default(),
+            borrowed_streams: Mutex::default(),
             runs_test_kernels: false,
             foreign_contexts: Mutex::default(),
             graphs: Table::new(DeviceError::InvalidHandle),
@@ -181,10 +187,14 @@ impl CudaDevice {
         call(|| unsafe { sys::cuCtxSetCurrent(context) })
     }
 
+    pub(crate) fn current_gpu(&self) -> DeviceResult<CUdevice> {
+        // SAFETY: the call writes one integer.
+        unsafe { fetch(|device| sys::cuCtxGetDevice(device)) }
+    }
+
     /// Where the current device's memory is.
     pub(crate) fn location(&self) -> DeviceResult<sys::CUmemLocation> {
-        // SAFETY: the call writes one integer.
-        unsafe { fetch(|device| sys::cuCtxGetDevice(device)) }.map(cuda_12::location_of)
+        self.current_gpu().map(cuda_12::location_of)
     }
 }
 

@@ -5,12 +5,13 @@ use vramsim_core::Stream;
 use vramsim_core::device::{DeviceResult, DriverPool, DriverPoolUsage, StreamOrderedPools};
 
 use crate::call::{call, fetch, refuse_managed, relaxed, size};
-use crate::handles::Object;
+use crate::handles::{Object, lock};
 use crate::{CudaDevice, cuda_12};
 
 impl StreamOrderedPools for CudaDevice {
     fn create_pool(&self) -> DeviceResult<DriverPool> {
-        let properties = cuda_12::pool_at(self.location()?);
+        let owner = self.current_gpu()?;
+        let properties = cuda_12::pool_at(cuda_12::location_of(owner));
         relaxed(|| {
             // SAFETY: the call reads `properties` and writes a new pool, which the object then owns.
             let pool = unsafe {
@@ -25,12 +26,14 @@ impl StreamOrderedPools for CudaDevice {
             call(|| unsafe {
                 sys::cuMemPoolSetAttribute(pool.raw(), attribute, (&raw mut keep_bytes).cast())
             })?;
+            let mut peers = lock(&self.peers);
+            peers.add_pool(owner, &pool)?;
             Ok(DriverPool(self.pools.insert(pool)))
         })
     }
 
     fn destroy_pool(&self, pool: DriverPool) -> DeviceResult<()> {
-        self.pools.remove(pool.0)
+        self.pools.remove(pool.0).map(|()| lock(&self.peers).forget_pool(pool))
     }
 
     fn allocate_async(

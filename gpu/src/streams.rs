@@ -23,7 +23,26 @@ impl CudaDevice {
     /// call that names it is still running.
     pub unsafe fn adopt_stream(&self, raw: CUstream) -> Stream {
         // SAFETY: the caller keeps the stream alive.
-        self.add_stream(unsafe { Object::new(raw, None) })
+        let stream = self.add_stream(unsafe { Object::new(raw, None) });
+        lock(&self.borrowed_streams).remove(&stream);
+        stream
+    }
+
+    /// Accepts a stream whose owner may destroy it without notice, unless it is accepted already.
+    ///
+    /// # Safety
+    ///
+    /// `raw` must be a live stream of a primary context during each call that names it, and when a
+    /// block that recorded it is freed. Under `cudaMallocAsync`, so too for its own blocks.
+    pub unsafe fn borrow_stream(&self, raw: CUstream) -> Stream {
+        let stream = Stream(raw.addr() as u64);
+        let mut borrowed = lock(&self.borrowed_streams);
+        if self.stream(stream).is_err() {
+            borrowed.insert(stream);
+            // SAFETY: the allocator asks `may_have_vanished` before any other use of the stream.
+            self.add_stream(unsafe { Object::new(raw, None) });
+        }
+        stream
     }
 
     /// Stops accepting a stream. A block that it used then waits for the whole device instead.

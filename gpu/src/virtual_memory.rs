@@ -66,18 +66,18 @@ impl VirtualMemory for CudaDevice {
     }
 
     fn grant_access(&self, address: u64, size_bytes: u64) -> DeviceResult<()> {
-        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let (access, size_bytes) =
-            (sys::CUmemAccessDesc { location: self.location()?, flags }, size(size_bytes)?);
-        relaxed(|| {
-            // SAFETY: the call reads the one description, and checks that the range is mapped.
-            call(|| unsafe { sys::cuMemSetAccess(address, size_bytes, &raw const access, 1) })
-        })
+        let owner = self.current_gpu()?;
+        lock(&self.peers).grant(owner, address, size_bytes)
     }
 
     fn unmap(&self, address: u64, size_bytes: u64) -> DeviceResult<()> {
-        let size_bytes = size(size_bytes)?;
-        // SAFETY: the driver checks that the range is mapped, and no host memory is involved.
-        relaxed(|| call(|| unsafe { sys::cuMemUnmap(address, size_bytes) }))
+        let length = size(size_bytes)?;
+        relaxed(|| {
+            let mut peers = lock(&self.peers);
+            // SAFETY: the driver checks that the range is mapped, and no host memory is involved.
+            call(|| unsafe { sys::cuMemUnmap(address, length) })?;
+            peers.forget_range(address, size_bytes);
+            Ok(())
+        })
     }
 }
