@@ -4,9 +4,12 @@ Importing this package never imports torch.
 """
 
 from ._errors import Error
+from ._install import install, installed_conf
 from ._native import __version__
 
 __all__ = [
     "Error",
     "__version__",
+    "install",
+    "installed_conf",
 ]

@@ -1,1 +1,3 @@
 __version__: str
+
+def check_allocator_conf(conf: str) -> str: ...

@@ -1,0 +1,130 @@
+//! Blocks, as PyTorch asks for them and frees them.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use vramsim_core::{
+    Allocation, Allocator, DeviceApi, DeviceId, DeviceStream, Error, PoolId, Request, Result,
+    SegmentInfo, Warning,
+};
+
+use crate::pools::{Holders, Scopes};
+use crate::{Conf, message};
+
+/// An [`Allocator`] with PyTorch's conventions: a free names no device, a pool is counted on each
+/// device apart, and a scope is a function of the stream.
+pub struct TorchAllocator<D: DeviceApi> {
+    pub(crate) core: Allocator<D>,
+    pub(crate) conf: Conf,
+    pub(crate) holders: Holders,
+    devices: Box<[Device]>,
+    /// The device of the latest request, where a free looks first.
+    latest_device: AtomicU32,
+}
+
+pub(crate) struct Device {
+    pub scopes: Scopes,
+    /// The bits of the memory fraction, which PyTorch reads back as it was set.
+    fraction: AtomicU64,
+}
+
+impl<D: DeviceApi> TorchAllocator<D> {
+    /// Builds the allocator, and touches no device.
+    pub fn new(driver: D, conf: Conf) -> Result<Self> {
+        let core = Allocator::new(driver, conf.settings.clone())?;
+        let fraction = conf.settings.memory_fraction().unwrap_or(1.0).to_bits();
+        let device = |_| Device { scopes: Scopes::default(), fraction: fraction.into() };
+        let devices = core.devices().map(device).collect();
+        Ok(Self { core, conf, holders: Holders::default(), devices, latest_device: 0.into() })
+    }
+
+    /// The allocator underneath, for the calls that PyTorch makes as it does.
+    pub fn core(&self) -> &Allocator<D> {
+        &self.core
+    }
+
+    /// The settings that will do nothing. A limit may yet be set, so that warning is left out.
+    pub fn warnings(&self) -> Result<Vec<Warning>> {
+        let first = self.core.devices().next();
+        let mut warnings = first.map_or(Ok(Vec::new()), |device| self.core.warnings(device))?;
+        warnings.retain(|&warning| warning != Warning::CollectionWithoutLimit);
+        Ok(warnings)
+    }
+
+    /// What Python's exception says.
+    pub fn describe(&self, error: &Error) -> String {
+        match error {
+            Error::OutOfMemory(oom) => message::out_of_memory(oom, &self.conf.text),
+            Error::Device(_) => format!("CUDA error in vramsim's allocator: {error}"),
+            _ => format!("vramsim's allocator: {error}"),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn device(&self, device: DeviceId) -> Result<&Device> {
+        let count = self.devices.len() as u32;
+        self.devices.get(device.0 as usize).ok_or_else(|| Error::NoSuchDevice { device, count })
+    }
+
+    /// Allocates a block, in the pool whose scope accepts the stream.
+    #[inline]
+    pub fn allocate(&self, size_bytes: u64, stream: DeviceStream) -> Result<Allocation> {
+        let pool = self.device(stream.device)?.scopes.pool_for(stream.stream);
+        // Threads on one device then never write to the line that they all read.
+        if self.latest_device.load(Relaxed) != stream.device.0 {
+            self.latest_device.store(stream.device.0, Relaxed);
+        }
+        self.core.raw().allocate(Request::new(size_bytes, stream).in_pool(pool))
+    }
+
+    /// Frees a block, whichever device it is on.
+    #[inline]
+    pub fn free(&self, address: u64) -> Result<()> {
+        match self.core.raw().free(DeviceId(self.latest_device.load(Relaxed)), address) {
+            Err(Error::UnknownAddress { .. }) => {
+                self.core.raw().free(self.find(address)?.0, address)
+            }
+            freed => freed,
+        }
+    }
+
+    /// The allocated block that starts at `address`, and its device.
+    pub fn find(&self, address: u64) -> Result<(DeviceId, Allocation)> {
+        let latest = DeviceId(self.latest_device.load(Relaxed));
+        for device in std::iter::once(latest).chain(self.core.devices()) {
+            if let Some(allocation) = self.core.raw().allocation_at(device, address)? {
+                return Ok((device, allocation));
+            }
+        }
+        Err(Error::UnknownAddress { device: latest, address })
+    }
+
+    /// The segment of the allocated block that starts at `address`.
+    pub fn segment_of(&self, address: u64) -> Result<SegmentInfo> {
+        let (device, _) = self.find(address)?;
+        let mut segments = self.core.segments(device)?.into_iter();
+        let segment = segments.rfind(|segment| segment.address <= address);
+        segment.ok_or(Error::UnknownAddress { device, address })
+    }
+
+    /// The largest workspace that cuDNN's search may use.
+    pub fn workspace_offer_bytes(&self, stream: DeviceStream) -> Result<u64> {
+        let pool = self.device(stream.device)?.scopes.pool_for(stream.stream);
+        self.core.raw().workspace_offer_bytes(stream, pool)
+    }
+
+    /// Releases idle memory: all of it for the default pool's id, and else that pool's.
+    pub fn empty_cache(&self, pool: PoolId) -> Result<()> {
+        if pool.is_private() { self.core.raw().empty_pool(pool) } else { self.core.empty_cache() }
+    }
+
+    /// The share of the device that the allocator may reserve.
+    pub fn memory_fraction(&self, device: DeviceId) -> Result<f64> {
+        Ok(f64::from_bits(self.device(device)?.fraction.load(Relaxed)))
+    }
+
+    /// Changes that share.
+    pub fn set_memory_fraction(&self, device: DeviceId, fraction: f64) -> Result<()> {
+        self.core.set_memory_fraction(device, fraction)?;
+        self.device(device).map(|device| device.fraction.store(fraction.to_bits(), Relaxed))
+    }
+}

@@ -1,0 +1,18 @@
+//! The allocator as PyTorch drives one.
+//!
+//! ```text
+//!  PyTorch ─ the C++ shim ─ `c` ─ TorchAllocator<D> ─ Allocator<D> ─ CUDA, or the simulator
+//! ```
+//!
+//! The shim converts types and raises exceptions. What PyTorch means by a call is decided here,
+//! where it can be tested with no GPU.
+
+mod adapter;
+mod c;
+mod conf;
+mod message;
+mod pools;
+
+pub use adapter::TorchAllocator;
+pub use conf::Conf;
+pub use pools::{Checkpoint, Filter, Restored};

@@ -1,0 +1,133 @@
+"""PyTorch on vramsim's allocator."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+INSIDE = Path(__file__).parent / "inside"
+CONFS = ["", "backend:native", "guard_blocks:True"]
+PRELUDE = """
+import json, torch, vramsim
+vramsim.install()
+def mib(size, device="cuda"):
+    return torch.empty(size << 20, dtype=torch.uint8, device=device)
+"""
+
+
+def run_inside(cuda, file, conf):
+    options = ["-q", "-rs", "--tb=short", "-p", "no:cacheprovider", "--noconftest"]
+    environment = {"VRAMSIM_ALLOC_CONF": conf, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    done = cuda.python("-m", "pytest", *options, INSIDE / file, env=environment)
+    print(done.stdout)
+    assert " passed" in done.stdout and "vramsim:" not in done.stderr
+
+
+@pytest.mark.parametrize("conf", CONFS)
+def test_pytorchs_memory_calls_work(cuda, conf):
+    run_inside(cuda, "bookkeeping.py", conf)
+
+
+@pytest.mark.parametrize("conf", CONFS)
+def test_kernels_graphs_and_libraries_work(cuda, conf):
+    cuda.need_gpu()
+    run_inside(cuda, "kernels.py", conf)
+
+
+def test_compact_fits_where_pytorchs_rules_fragment(cuda):
+    job = """
+torch.cuda.set_per_process_memory_fraction((260 << 20) / torch.cuda.mem_get_info()[1])
+mib(240)
+blocks = [mib(40) for _ in range(6)]
+del blocks[::2]
+mib(120)
+"""
+    cuda.run(PRELUDE + job)
+    failed = cuda.run(PRELUDE + job, env={"VRAMSIM_ALLOC_CONF": "backend:native"}, status=1)
+    assert "120.00 MiB is free in blocks of at most 40.00 MiB" in failed.stderr
+
+
+def test_each_device_has_its_own_books_and_only_used_ones_get_a_context(cuda):
+    job = """
+second = mib(8, "cuda:1")
+assert not torch._C._cuda_hasPrimaryContext(0)
+torch.cuda.set_device(0)
+first = mib(4)
+torch.cuda.empty_cache()
+torch.cuda.memory._record_memory_history(stacks="python")
+copied = second.to("cuda:0")
+assert [torch.cuda.memory_allocated(it) >> 20 for it in range(3)] == [12, 8, 0]
+del second
+assert [torch.cuda.memory_allocated(it) >> 20 for it in range(3)] == [12, 0, 0]
+traces = torch.cuda.memory._snapshot()["device_traces"]
+assert [event["action"] for event in traces[1]] == ["free_requested", "free_completed"]
+assert torch.cuda.current_device() == 0 and not torch._C._cuda_hasPrimaryContext(2)
+"""
+    cuda.run(PRELUDE + job, devices=3)
+
+
+@pytest.mark.parametrize("conf", ["", "guard_blocks:True"])
+def test_exit_is_clean_with_tensors_alive_everywhere(cuda, conf):
+    job = """
+import threading
+torch.cuda.memory._record_memory_history(stacks="python")
+model, pool, graph = torch.nn.Linear(64, 64).cuda(), torch.cuda.MemPool(), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    captured = mib(2).zero_()
+with torch.cuda.use_mem_pool(pool):
+    pooled = mib(2)
+shared = mib(2)
+shared.record_stream(torch.cuda.Stream())
+def fill_autocasts_cache():
+    torch.autocast("cuda").__enter__()
+    return model(torch.empty(8, 64, device="cuda"))
+thread = threading.Thread(target=fill_autocasts_cache)
+thread.start()
+thread.join()
+kept = fill_autocasts_cache()
+"""
+    assert cuda.run(PRELUDE + job, env={"VRAMSIM_ALLOC_CONF": conf}).stderr == ""
+
+
+def test_guard_mode_turns_an_overrun_into_a_fault(cuda):
+    cuda.need_gpu()
+    job = """
+block = torch.zeros(1024, device="cuda")
+storage = torch._C._construct_storage_from_data_pointer(block.data_ptr(), block.device, 8192)
+torch.empty(0, device="cuda").set_(storage).fill_(1)
+torch.cuda.synchronize()
+"""
+    cuda.run(PRELUDE + job)
+    guarded = cuda.run(PRELUDE + job, env={"VRAMSIM_ALLOC_CONF": "guard_blocks:True"}, status=1)
+    assert "illegal memory access" in guarded.stderr
+
+
+def test_training_gives_the_same_losses_bit_for_bit(cuda):
+    cuda.need_gpu()
+    job = """
+import json, os, random, torch, vramsim
+from torch import nn
+if "VRAMSIM_ALLOC_CONF" in os.environ:
+    vramsim.install()
+torch.use_deterministic_algorithms(True)
+torch.manual_seed(0)
+lengths, losses = random.Random(0), []
+layer = nn.TransformerEncoderLayer(512, 8, batch_first=True)
+model = nn.Sequential(nn.Embedding(8000, 512), nn.TransformerEncoder(layer, 4), nn.Linear(512, 8000))
+optimizer = torch.optim.AdamW(model.cuda().parameters(), lr=3e-4)
+for step in range(40):
+    tokens = torch.randint(8000, (16, lengths.randint(32, 700)), device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    losses.append(loss.detach())
+print(json.dumps([[loss.item().hex() for loss in losses], torch.cuda.max_memory_reserved()]))
+"""
+    base = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+    ours = [base | {"VRAMSIM_ALLOC_CONF": conf} for conf in ["", "backend:native"]]
+    theirs, compact, native = (json.loads(cuda.run(job, env=env).stdout) for env in [base, *ours])
+    assert len(set(theirs[0])) == 40
+    assert theirs[0] == compact[0] == native[0]
+    assert compact[1] < theirs[1]

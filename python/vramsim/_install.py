@@ -1,0 +1,146 @@
+"""Puts vramsim's allocator under PyTorch."""
+
+import ctypes
+import importlib
+import os
+import re
+import sys
+import threading
+import warnings
+from pathlib import Path
+from types import ModuleType
+
+from . import _native, _shim
+from ._errors import Error
+
+CONF_VARIABLE = "VRAMSIM_ALLOC_CONF"
+TORCH_CONF_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+OLDEST_TORCH, NEWEST_TORCH = (2, 8), (2, 16)
+
+REFUSALS = {
+    b"started": (
+        "CUDA has started, and PyTorch's allocator can no longer be replaced. Call "
+        "vramsim.install() before the first use of the GPU, or run the program with "
+        "`python -m vramsim run -- PROGRAM.py`."
+    ),
+    b"taken": (
+        "PyTorch has been given another allocator already. Remove backend:cudaMallocAsync from "
+        "PYTORCH_CUDA_ALLOC_CONF, or the call to change_current_allocator()."
+    ),
+}
+
+_lock = threading.Lock()
+_installed_conf: str | None = None
+
+
+def install(conf: str | None = None) -> None:
+    """Makes vramsim's allocator PyTorch's CUDA allocator for the rest of this process.
+
+    Call it before the first use of the GPU. It does not start CUDA itself. The first call for a
+    release of PyTorch compiles a small C++ library, which takes some seconds.
+
+    Args:
+        conf: Settings, such as "guard_blocks:True" or "backend:native". The default is the
+            variable VRAMSIM_ALLOC_CONF. The back end is compact unless they name another.
+
+    Raises:
+        vramsim.Error: The allocator cannot be installed. PyTorch's own is then untouched.
+    """
+    global _installed_conf
+    if _installed_conf is not None and conf is None:
+        return
+    wanted = _read_conf(conf)
+    # Under the launcher this import calls us back, so it comes before the lock.
+    torch = _import_torch()
+    with _lock:
+        if _installed_conf is None:
+            _replace_allocator(torch, wanted)
+            _installed_conf = wanted
+            _warn_of_ignored_variables(wanted)
+        elif wanted != _installed_conf:
+            raise Error(
+                f"the allocator is installed already with {_installed_conf}, and cannot change to "
+                f"{wanted}. Give the settings in one place."
+            )
+
+
+def installed_conf() -> str | None:
+    """The settings that `install` put in force, or None if PyTorch has its own allocator."""
+    return _installed_conf
+
+
+def _read_conf(conf: object) -> str:
+    source = "the allocator's settings"
+    if conf is None:
+        source, conf = CONF_VARIABLE, os.environ.get(CONF_VARIABLE, "")
+    if not isinstance(conf, str):
+        raise Error(f'{source} must be a string such as "backend:native", not {conf!r}')
+    try:
+        return _native.check_allocator_conf(conf)
+    except ValueError as error:
+        raise Error(f"{source}: {error}") from None
+
+
+def _replace_allocator(torch: ModuleType, conf: str) -> None:
+    build = _describe(torch)
+    if torch.cuda.is_initialized() or torch.cuda._is_in_bad_fork():
+        raise Error(REFUSALS[b"started"])
+    install_shim = _shim.load(build).vramsim_install
+    install_shim.argtypes, install_shim.restype = [ctypes.c_char_p], ctypes.c_char_p
+    if refusal := install_shim(conf.encode()):
+        raise Error(REFUSALS[refusal])
+
+
+def _import_torch() -> ModuleType:
+    try:
+        return importlib.import_module("torch")
+    except ImportError as error:
+        raise Error(f"the allocator needs PyTorch ({error}). Run `pip install torch`.") from error
+
+
+def _describe(torch: ModuleType) -> _shim.TorchBuild:
+    version = str(torch.__version__)
+    release = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    supported = "{}.{} to {}.{}".format(*OLDEST_TORCH, *NEWEST_TORCH)
+    if sys.platform != "linux":
+        raise Error("the allocator runs only on Linux. vramsim.record and the answers work here.")
+    if not torch.version.cuda:
+        raise Error(f"PyTorch {version} was built without CUDA. Install a CUDA build of it.")
+    if not OLDEST_TORCH <= release < (3, 0):
+        raise Error(
+            f"the allocator supports PyTorch {supported}, not {version}. Install one of those, or "
+            "use vramsim.record, which works with this one."
+        )
+    if release > NEWEST_TORCH:
+        warnings.warn(
+            f"vramsim's allocator knows PyTorch {supported}, and is untried with {version}",
+            stacklevel=4,
+        )
+    return _shim.TorchBuild(
+        folder=Path(str(torch.__file__)).parent,
+        version=version,
+        commit=str(torch.version.git_version),
+        minor=release[1],
+        cuda_major=int(torch.version.cuda.split(".")[0]),
+        has_cxx11_abi=bool(torch.compiled_with_cxx11_abi()),
+    )
+
+
+def _warn_of_ignored_variables(conf: str) -> None:
+    # Pinned memory stays PyTorch's, and compact does all that expandable segments would.
+    expandable = "expandable_segments:" + ("" if "backend:compact" in conf else "False")
+    harmless = ("pinned_", "backend:native", expandable)
+    for name in TORCH_CONF_VARIABLES:
+        items = "".join(os.environ.get(name, "").split()).split(",")
+        if lost := [item for item in items if item and not item.startswith(harmless)]:
+            warnings.warn(
+                f"{name} does not reach vramsim's allocator. To keep {','.join(lost)}, put it in "
+                f"{CONF_VARIABLE}.",
+                stacklevel=3,
+            )
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
+        warnings.warn(
+            "PYTORCH_NO_CUDA_MEMORY_CACHING does not reach vramsim's allocator. To catch a bad "
+            f"access, put guard_blocks:True in {CONF_VARIABLE}.",
+            stacklevel=3,
+        )

@@ -1,0 +1,160 @@
+"""Compiles the C++ shim against the installed PyTorch, once, and loads it."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import _native
+from ._errors import Error
+
+SOURCES = Path(__file__).parent / "shim"
+CACHE_VARIABLE = "VRAMSIM_CACHE_DIR"
+SHOWN_ERROR_LINES = 8
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    """All about a PyTorch that the shim depends on."""
+
+    folder: Path
+    version: str
+    commit: str
+    minor: int
+    cuda_major: int
+    has_cxx11_abi: bool
+
+
+def load(torch: TorchBuild) -> ctypes.CDLL:
+    """Any number of processes may call this at once. One compiles, and the others wait."""
+    # The shim finds the allocator's C calls there.
+    ctypes.CDLL(_native.__file__, mode=ctypes.RTLD_GLOBAL)
+    name = f"shim-{_fingerprint(torch)}.so"
+    cache = _cache_folder()
+    with contextlib.suppress(OSError):
+        return _open(cache / name)
+    with contextlib.ExitStack() as stack:
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=cache))
+            stack.enter_context(_turn(cache / f"{name}.lock"))
+        except OSError:
+            # A read-only home costs a compilation in each process, and nothing more.
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            cache = Path(scratch)
+        with contextlib.suppress(OSError):
+            return _open(cache / name)
+        try:
+            _compile(torch, Path(scratch, "new.so")).replace(cache / name)
+            return _open(cache / name)
+        except OSError as error:
+            raise Error(
+                f"the allocator's C++ shim cannot be stored or loaded: {error}. Set "
+                f"{CACHE_VARIABLE} to a folder with free space from which programs may run."
+            ) from None
+
+
+def _open(library: Path) -> ctypes.CDLL:
+    return ctypes.CDLL(str(library), mode=os.RTLD_NOW)
+
+
+def _cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.environ.get(CACHE_VARIABLE) or os.path.join(base, "vramsim")
+    return Path(os.path.expanduser(folder)).absolute()
+
+
+def _fingerprint(torch: TorchBuild) -> str:
+    """It leaves out paths and the compiler, so that nodes with no compiler can share a cache."""
+    facts = [_native.__version__, torch.version, torch.commit, torch.cuda_major]
+    facts += [torch.has_cxx11_abi, platform.machine(), platform.libc_ver()]
+    digest = hashlib.sha256(repr(facts).encode())
+    for source in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:20]
+
+
+@contextlib.contextmanager
+def _turn(lock_file: Path) -> Iterator[None]:
+    """The lock only saves work, since the library appears whole. It dies with its process."""
+    import fcntl  # Windows lacks it, and imports this module.
+
+    with lock_file.open("a") as lock:
+        # Some network file systems have no locks.
+        with contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _compile(torch: TorchBuild, library: Path) -> Path:
+    command = [*_compiler(), str(SOURCES / "shim.cpp"), "-o", str(library)]
+    command += ["-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-w"]
+    command += [f"-std=c++{20 if torch.minor > 11 else 17}", f"-DTORCH_MINOR={torch.minor}"]
+    command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.has_cxx11_abi)}"]
+    command += [f"-I{folder}" for folder in [torch.folder / "include", *_cuda_headers(torch)]]
+    command += [f"-L{torch.folder / 'lib'}", "-lc10", "-lc10_cuda"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        lines = done.stderr.splitlines()
+        shown = ([line for line in lines if "error" in line] or lines)[:SHOWN_ERROR_LINES]
+        raise Error(
+            f"{command[0]} could not compile the allocator's C++ shim for PyTorch {torch.version}. "
+            "Set CXX to a recent g++ or clang++; if that fails too, this PyTorch is not supported."
+            + "".join(f"\n  {line}" for line in shown)
+        )
+    # A crash must not leave a name in the cache with nothing behind it.
+    with library.open("rb") as written:
+        os.fsync(written.fileno())
+    return library
+
+
+def _compiler() -> list[str]:
+    if chosen := os.environ.get("CXX", "").strip():
+        with contextlib.suppress(ValueError):
+            command = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+            if shutil.which(command[0]):
+                return command
+        raise Error(f"CXX is {chosen!r}, which is not a program. Set it to a C++ compiler.")
+    if found := next(filter(shutil.which, ["c++", "g++", "clang++"]), None):
+        return [found]
+    raise Error(
+        "the allocator needs a C++ compiler, once for each release of PyTorch, and there is none "
+        "on PATH. Install one (`apt install g++`, or `conda install cxx-compiler`), or set CXX."
+    )
+
+
+def _cuda_headers(torch: TorchBuild) -> list[Path]:
+    """No toolkit is needed: the wheels that come with PyTorch's have the headers between them."""
+    sites = [torch.folder.parent, *map(Path, filter(None, sys.path))]
+    wheels = [f"nvidia/cu{torch.cuda_major}", "nvidia/cuda_runtime", "nvidia/cuda_nvcc"]
+    wheels += ["triton/backends/nvidia"]
+    toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    toolkits += [f"{sys.prefix}/targets/{platform.machine()}-linux", sys.prefix]
+    toolkits += ["/usr/local/cuda", "/usr"]
+    roots = [
+        *(site / wheel for wheel in wheels for site in sites),
+        *map(Path, filter(None, toolkits)),
+    ]
+
+    def folder_of(header: str) -> Path:
+        for root in roots:
+            if os.path.isfile(root / "include" / header):
+                return root / "include"
+        wheels = "nvidia-cuda-runtime nvidia-cuda-crt"
+        if torch.cuda_major < 13:
+            wheels = "nvidia-cuda-runtime-cu12 nvidia-cuda-nvcc-cu12"
+        raise Error(
+            f"the allocator's C++ shim needs CUDA's header {header}. Run `pip install {wheels}`, "
+            "or set CUDA_HOME to a CUDA toolkit."
+        )
+
+    return [folder_of("cuda_runtime_api.h"), folder_of("crt/host_defines.h")]

@@ -1,0 +1,246 @@
+// PyTorch's memory history: the allocator's events, with the stacks and times that only C++ has.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <deque>
+#include <mutex>
+#include <unordered_map>
+
+#include "convert.h"
+
+namespace vramsim {
+
+using Stack = std::shared_ptr<c10::GatheredContext>;
+using theirs::RecordContext;
+using theirs::TraceEntry;
+#if TORCH_MINOR >= 11
+using c10::CachingDeviceAllocator::AnnotationEntry;
+#else
+using theirs::AnnotationEntry;
+#endif
+
+static_assert(TraceEntry::ALLOC == 0 && TraceEntry::SEGMENT_UNMAP == 6 && TraceEntry::OOM == 8,
+              "the allocator numbers its events as PyTorch does");
+
+inline time_t now_us() {
+  using namespace std::chrono;
+  return duration_cast<microseconds>(system_clock::now().time_since_epoch()).count();
+}
+
+// What this thread's entries are labelled with.
+struct Labels {
+  std::vector<std::string> compile_contexts;
+  std::string user_metadata;
+
+  // Tensors are freed after a thread's destructors have run, so labels that are set are never freed.
+  static inline thread_local Labels* of_thread = nullptr;
+  static Labels& to_change() { return *(of_thread ? of_thread : of_thread = new Labels); }
+};
+
+struct HistoryOptions {
+  bool is_enabled = false;
+  size_t max_entries = 1;
+  RecordContext stacks = RecordContext::NEVER;
+  // A bit for each action.
+  uint32_t skipped = 0;
+};
+
+// One device's. Its lock is held from before a call until the call's events are taken, so that
+// each event gets its own caller's stack. Gathering a stack can wait for Python, so it comes first.
+class DeviceHistory {
+ public:
+  explicit DeviceHistory(c10::DeviceIndex device) : device_(device) {}
+
+  template <typename Call>
+  Failure* around(const Stack& stack, Call call) {
+    const std::lock_guard lock(mutex_);
+    Outcome failure(call());
+    take_events(stack);
+    return failure.release();
+  }
+
+  void configure(const HistoryOptions& options, bool clears) {
+    const std::lock_guard lock(mutex_);
+    take_events(nullptr);
+    options_ = options;
+    if (clears || !options.is_enabled) entries_.clear();
+    if (!options.is_enabled) block_stacks_.clear(), segment_stacks_.clear();
+    trim();
+    check(vramsim_keep_events(device_, options.is_enabled || !trackers_.empty()));
+  }
+
+  void attach(theirs::AllocatorTraceTracker tracker) {
+    const std::lock_guard lock(mutex_);
+    trackers_.push_back(std::move(tracker));
+    check(vramsim_keep_events(device_, true));
+  }
+
+  Stack stack_of(uint64_t address) {
+    const std::lock_guard lock(mutex_);
+    return find(block_stacks_, address);
+  }
+
+  void add_to(theirs::SnapshotInfo& snapshot, MempoolId_t only, bool with_entries) {
+    const std::lock_guard lock(mutex_);
+    take_events(nullptr);
+    uint64_t active_bytes = 0;
+    const auto add_segment = [&](const Segment& ours) {
+      if (only != MempoolId_t{0, 0} && only != to_id(ours.pool)) return;
+      const auto stack_at = [&](uint64_t address) { return find(block_stacks_, address); };
+      auto& segment = snapshot.segments.emplace_back(to_segment(device_, ours, stack_at));
+      segment.context_when_allocated = find(segment_stacks_, ours.address);
+      active_bytes += segment.active_size;
+    };
+    for_each<Segment>(add_segment, vramsim_list_segments, device_);
+    if (with_entries) snapshot.device_traces.emplace_back(entries_.begin(), entries_.end());
+    add({TraceEntry::SNAPSHOT, 0, active_bytes, 0, to_pool(only)}, nullptr);
+  }
+
+ private:
+  using Stacks = std::unordered_map<uint64_t, Stack>;
+
+  static Stack find(const Stacks& stacks, uint64_t address) {
+    const auto found = stacks.find(address);
+    return found == stacks.end() ? nullptr : found->second;
+  }
+
+  void take_events(const Stack& stack) {
+    for_each<Event>([&](const Event& event) { add(event, stack); }, vramsim_take_events, device_);
+  }
+
+  // Returns the stack that the event shows: the caller's, or else that of what it frees.
+  Stack track_stacks(const Event& event, const Stack& caller) {
+    const Stack of_free = options_.stacks == RecordContext::ALL ? caller : nullptr;
+    const auto forget = [&](Stacks& stacks) {
+      const auto node = stacks.extract(event.address);
+      return of_free || node.empty() ? of_free : node.mapped();
+    };
+    switch (event.action) {
+      case TraceEntry::ALLOC:
+        return caller ? block_stacks_[event.address] = caller : caller;
+      case TraceEntry::SEGMENT_ALLOC:
+        return caller ? segment_stacks_[event.address] = caller : caller;
+      case TraceEntry::FREE_REQUESTED:
+        return of_free ? of_free : find(block_stacks_, event.address);
+      case TraceEntry::FREE_COMPLETED:
+        return forget(block_stacks_);
+      case TraceEntry::SEGMENT_FREE:
+        return forget(segment_stacks_);
+      default:
+        return caller;
+    }
+  }
+
+  void add(const Event& event, const Stack& caller) {
+    if (!options_.is_enabled && trackers_.empty()) return;
+    Stack stack = track_stacks(event, caller);
+    if (options_.stacks < RecordContext::ALLOC) stack = nullptr;
+    TraceEntry entry(static_cast<TraceEntry::Action>(event.action), device_, event.address,
+                     event.size_bytes, to_handle(event.stream), to_id(event.pool), 0,
+                     std::move(stack), "N/A");
+    entry.time_.t_ = now_us();
+    if (const Labels* labels = Labels::of_thread) {
+      if (!labels->compile_contexts.empty()) entry.compile_context_ = labels->compile_contexts.back();
+#if TORCH_MINOR >= 10
+      entry.user_metadata_ = labels->user_metadata;
+#endif
+    }
+    for (const auto& tracker : trackers_) tracker(entry);
+    if (!options_.is_enabled || (options_.skipped >> event.action & 1)) return;
+    entries_.push_back(std::move(entry));
+    trim();
+  }
+
+  void trim() {
+    while (entries_.size() > options_.max_entries) entries_.pop_front();
+  }
+
+  const c10::DeviceIndex device_;
+  std::mutex mutex_;
+  HistoryOptions options_;
+  std::deque<TraceEntry> entries_;
+  Stacks block_stacks_, segment_stacks_;
+  std::vector<theirs::AllocatorTraceTracker> trackers_;
+};
+
+class History {
+ public:
+  void start(int device_count) {
+    for (int device = 0; device < device_count; ++device) devices_.emplace_back(device);
+  }
+
+  bool is_enabled() const { return is_enabled_; }
+
+  // Whether calls must go through `around`. After a fork the locks may be held for ever.
+  bool is_watching() const {
+    return C10_UNLIKELY(is_enabled_ || has_trackers_) && !vramsim_has_forked();
+  }
+
+  // Makes a call about one device. Its events get a stack if the options reach `level`.
+  template <typename Call>
+  Failure* around(uint32_t device, RecordContext level, Call call) {
+    if (!is_watching() || device >= devices_.size()) return call();
+    return devices_[device].around(gather(level), call);
+  }
+
+  // The same for a call about every device, which must not wait with all their locks held.
+  template <typename Call>
+  Failure* around_all(Call call) {
+    Outcome failure(call());
+    if (is_watching()) {
+      const Stack stack = gather(RecordContext::ALL);
+      for (auto& device : devices_) device.around(stack, []() -> Failure* { return nullptr; });
+    }
+    return failure.release();
+  }
+
+  void configure(HistoryOptions options, theirs::CreateContextFn gatherer, bool clears) {
+    options.max_entries = std::max<size_t>(options.max_entries, 1);
+    if (!options.is_enabled || !gatherer) options.stacks = RecordContext::NEVER;
+    if (gatherer) gatherer_ = gatherer;
+    stacks_ = options.stacks;
+    is_enabled_ = options.is_enabled;
+    for (auto& device : devices_) device.configure(options, clears);
+    const std::lock_guard lock(mutex_);
+    max_annotations_ = options.max_entries;
+    if (clears || !options.is_enabled) annotations_.clear();
+  }
+
+  void attach(const theirs::AllocatorTraceTracker& tracker) {
+    has_trackers_ = true;
+    for (auto& device : devices_) device.attach(tracker);
+  }
+
+  void annotate(const std::vector<std::pair<std::string, std::string>>& metadata) {
+    if (!is_enabled_ || vramsim_has_forked()) return;
+    AnnotationEntry entry(c10::cuda::current_device(), 0);
+    entry.time_.t_ = now_us();
+    for (const auto& [name, value] : metadata) entry.recordUserMetadata(name, value);
+    const std::lock_guard lock(mutex_);
+    annotations_.push_back(std::move(entry));
+    while (annotations_.size() > max_annotations_) annotations_.pop_front();
+  }
+
+  Stack stack_of(const Block& block) { return devices_.at(block.device).stack_of(block.address); }
+
+  void add_to(theirs::SnapshotInfo& snapshot, MempoolId_t only, bool with_entries) {
+    for (auto& device : devices_) device.add_to(snapshot, only, with_entries);
+    const std::lock_guard lock(mutex_);
+    if (with_entries) snapshot.external_annotations.assign(annotations_.begin(), annotations_.end());
+  }
+
+ private:
+  Stack gather(RecordContext level) const { return stacks_ >= level ? gatherer_.load()() : nullptr; }
+
+  std::deque<DeviceHistory> devices_;
+  std::atomic<bool> is_enabled_ = false, has_trackers_ = false;
+  std::atomic<RecordContext> stacks_ = RecordContext::NEVER;
+  std::atomic<theirs::CreateContextFn> gatherer_ = nullptr;
+  // Guards the annotations.
+  std::mutex mutex_;
+  std::deque<AnnotationEntry> annotations_;
+  size_t max_annotations_ = 1;
+};
+
+}  // namespace vramsim

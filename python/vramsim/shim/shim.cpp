@@ -1,0 +1,393 @@
+// PyTorch's allocator interface, forwarded to vramsim's. It is compiled against the installed
+// PyTorch, whose minor version is TORCH_MINOR, and it decides nothing about memory.
+
+#include <c10/core/impl/GPUTrace.h>
+
+#include "history.h"
+
+namespace vramsim {
+namespace {
+
+using c10::DeviceIndex;
+using c10::cuda::getCurrentCUDAStream;
+
+void free_in_destructor(void* pointer) noexcept;
+
+struct SavedPool final : theirs::AllocatorState {
+  Checkpoint* checkpoint = nullptr;
+  ~SavedPool() override { vramsim_drop_checkpoint(checkpoint); }
+};
+
+class Shim final : public theirs::CUDAAllocator {
+ public:
+  Shim(std::string conf, CUDAAllocator* replaced) : conf_(std::move(conf)), replaced_(replaced) {}
+
+  // Libraries refuse any name but PyTorch's two, and this one has all that they then rely on.
+  std::string name() override { return "native"; }
+
+  void init(int device_count) override {
+    std::call_once(start_, [&] {
+      const auto warn = [](const Text& text) { TORCH_WARN("vramsim: ", to_string(text)); };
+      for_each<Text>(warn, vramsim_start, conf_.c_str(), 2, TORCH_MINOR);
+      replaced_->init(device_count);
+      history_.start(device_count);
+      has_started_ = true;
+    });
+  }
+  bool initialized() override { return has_started_ && !vramsim_has_forked(); }
+
+  bool isEnabled() const override { return true; }
+  void enable(bool caches) override {
+    TORCH_CHECK(caches, "vramsim's allocator always caches. To catch a bad access, install it with "
+                        "guard_blocks:True instead.");
+  }
+
+  // Blocks
+
+  c10::DataPtr allocate(size_t size_bytes) override {
+    const DeviceIndex device = c10::cuda::current_device();
+    return own(size_bytes ? take(size_bytes, to_stream(getCurrentCUDAStream(device))) : nullptr, device);
+  }
+  void* raw_alloc(size_t size_bytes) override {
+    return size_bytes ? take(size_bytes, to_stream(getCurrentCUDAStream())) : nullptr;
+  }
+  void* raw_alloc_with_stream(size_t size_bytes, cudaStream_t handle) override {
+    const Stream current = to_stream(getCurrentCUDAStream());
+    const Stream other{to_address(handle), current.device, true};
+    return size_bytes ? take(size_bytes, other.handle == current.handle ? current : other) : nullptr;
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return free_in_destructor; }
+
+  void raw_delete(void* pointer) override {
+    if (!pointer) return;
+    const uint64_t address = to_address(pointer);
+    const auto free = [&] { return vramsim_free(address); };
+    const bool is_traced = c10::impl::GPUTrace::get_trace() || c10::memoryProfilingEnabled();
+    if (!is_traced && !history_.is_watching()) return check_unless_gone(free());
+    Block block{};
+    if (Failure* failure = vramsim_find(address, &block)) return check_unless_gone(failure);
+    if (const auto* tracer = c10::impl::GPUTrace::get_trace()) {
+      (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, address);
+    }
+    check_unless_gone(history_.around(block.device, RecordContext::ALL, free));
+    tell_profiler(block, -1);
+  }
+
+  void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream user) override {
+    // Memory from another process or library is not ours to hold back.
+    if (!data.get() || data.get_deleter() != raw_deleter()) return;
+    check(vramsim_record_stream(data.device().index(), to_address(data.get()), to_stream(user)));
+  }
+
+  void* getBaseAllocation(void* pointer, size_t* size_bytes) override {
+    const Segment segment = segment_of(pointer);
+    if (size_bytes) *size_bytes = segment.size_bytes;
+    return to_pointer(segment.address);
+  }
+
+  void cacheInfo(DeviceIndex device, size_t* workspace_bytes) override {
+    check(vramsim_offer_workspace(to_stream(getCurrentCUDAStream(device)), workspace_bytes));
+  }
+
+  void emptyCache(MempoolId_t id) override {
+    if (!has_started_) return;
+    check_unless_gone(history_.around_all([&] { return vramsim_empty_cache(to_pool(id)); }));
+  }
+
+  double getMemoryFraction(DeviceIndex device) override {
+    double fraction = 1;
+    check(vramsim_get_fraction(device, &fraction));
+    return fraction;
+  }
+  void setMemoryFraction(double fraction, DeviceIndex device) override {
+    check(vramsim_set_fraction(device, fraction));
+  }
+
+  // Pools
+
+#if TORCH_MINOR >= 11
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t id,
+                          std::shared_ptr<CUDAAllocator> source) override {
+    check(vramsim_hold_pool(device, to_pool(id), to_source(std::move(source))));
+  }
+  void setUseOnOOM(DeviceIndex, MempoolId_t id, bool lends) override {
+    check_unless_gone(vramsim_set_use_on_oom(to_pool(id), lends));
+  }
+#else
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t id, CUDAAllocator* source) override {
+    const std::shared_ptr<CUDAAllocator> unowned(source, [](CUDAAllocator*) {});
+    check(vramsim_hold_pool(device, to_pool(id), to_source(unowned)));
+  }
+  void setUseOnOOM(DeviceIndex, MempoolId_t id) override {
+    check(vramsim_set_use_on_oom(to_pool(id), true));
+  }
+#endif
+#if TORCH_MINOR >= 10
+  void setNoSplit(DeviceIndex, MempoolId_t id) override { check(vramsim_set_no_split(to_pool(id))); }
+#endif
+  void releasePool(DeviceIndex device, MempoolId_t id) override {
+    check_unless_gone(vramsim_release_pool(device, to_pool(id)));
+  }
+  int getPoolUseCount(DeviceIndex device, MempoolId_t id) override {
+    // After a fork, the one that the pool's destructor asserts.
+    uint64_t count = 1;
+    check_unless_gone(vramsim_count_pool_users(device, to_pool(id), &count));
+    return static_cast<int>(count);
+  }
+
+  void beginAllocateToPool(DeviceIndex device, MempoolId_t id,
+                           std::function<bool(cudaStream_t)> filter) override {
+    // PyTorch does not say what a scope is for. A graph opens its own just before it captures, so
+    // it is the one kind that refuses the current stream.
+    const c10::cuda::CUDAStream current = getCurrentCUDAStream(device);
+    const bool for_capture = !filter(current) || is_capturing(current);
+    check(vramsim_begin_scope(device, to_pool(id), to_filter(std::move(filter)), for_capture));
+  }
+  void endAllocateToPool(DeviceIndex device, MempoolId_t id) override {
+    check(vramsim_end_scope(device, to_pool(id)));
+  }
+
+  bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t id,
+                                const std::unordered_set<void*>& expected) override {
+    std::unordered_set<void*> live;
+    const auto add = [&](uint64_t address) { live.insert(to_pointer(address)); };
+    for_each<uint64_t>(add, vramsim_list_live_blocks, device, to_pool(id));
+    return live == expected;
+  }
+
+  std::shared_ptr<theirs::AllocatorState> getCheckpointState(DeviceIndex device,
+                                                             MempoolId_t id) override {
+    auto saved = std::make_shared<SavedPool>();
+    const auto save = [&] { return vramsim_checkpoint(device, to_pool(id), &saved->checkpoint); };
+    check(history_.around(device, RecordContext::ALL, save));
+    return saved;
+  }
+
+  theirs::CheckpointDelta setCheckpointPoolState(
+      DeviceIndex device, std::shared_ptr<theirs::AllocatorState> state) override {
+    const auto* saved = dynamic_cast<const SavedPool*>(state.get());
+    TORCH_CHECK(saved, "the checkpoint is not from vramsim's allocator");
+    theirs::CheckpointDelta delta;
+    const auto on_freed = [&](uint64_t address) { delta.ptrs_freed.push_back(to_pointer(address)); };
+    const auto on_allocated = [&](uint64_t address) {
+      delta.dataptrs_allocd.push_back(own(to_pointer(address), device));
+    };
+    Visit<uint64_t, decltype(on_freed)> freed{on_freed, nullptr};
+    Visit<uint64_t, decltype(on_allocated)> allocated{on_allocated, nullptr};
+    const auto restore = [&] { return vramsim_restore(device, saved->checkpoint, freed, allocated); };
+    check(history_.around(device, RecordContext::STATE, restore));
+    freed.rethrow(), allocated.rethrow();
+    return delta;
+  }
+
+  // Statistics and history
+
+  DeviceStats getDeviceStats(DeviceIndex device) override { return to_stats(stats_of(device)); }
+  void resetPeakStats(DeviceIndex device) override { check(vramsim_reset_peaks(device)); }
+  void resetAccumulatedStats(DeviceIndex device) override { check(vramsim_reset_totals(device)); }
+
+#if TORCH_MINOR >= 11
+  theirs::SnapshotInfo snapshot(MempoolId_t only, bool with_entries) override {
+#else
+  theirs::SnapshotInfo snapshot(MempoolId_t only) override {
+    const bool with_entries = true;
+#endif
+    theirs::SnapshotInfo snapshot{};
+    snapshot.config_metadata = replaced_->snapshot().config_metadata;
+    if (!has_started_) return snapshot;
+    put_settings(conf_, snapshot.config_metadata);
+    history_.add_to(snapshot, only, with_entries);
+    return snapshot;
+  }
+
+#if TORCH_MINOR >= 11
+  void recordHistory(bool is_enabled, theirs::CreateContextFn gatherer, size_t max_entries,
+                     RecordContext stacks, bool clears,
+                     const std::vector<std::string>& skipped_actions) override {
+    uint32_t skipped = 0;
+    for (const std::string& action : skipped_actions) {
+      skipped |= 1u << c10::CachingDeviceAllocator::parseTraceEntryAction(action);
+    }
+#else
+  void recordHistory(bool is_enabled, theirs::CreateContextFn gatherer, size_t max_entries,
+                     RecordContext stacks, bool clears) override {
+    const uint32_t skipped = 0;
+#endif
+    history_.configure({is_enabled, max_entries, stacks, skipped}, gatherer, clears);
+  }
+  bool isHistoryEnabled() override { return history_.is_enabled(); }
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& metadata) override {
+    history_.annotate(metadata);
+  }
+  void pushCompileContext(std::string& context) override {
+    if (history_.is_enabled()) Labels::to_change().compile_contexts.push_back(context);
+  }
+  void popCompileContext() override {
+    Labels* labels = Labels::of_thread;
+    if (labels && !labels->compile_contexts.empty()) labels->compile_contexts.pop_back();
+  }
+  void attachAllocatorTraceTracker(theirs::AllocatorTraceTracker tracker) override {
+    history_.attach(tracker);
+  }
+  void attachOutOfMemoryObserver(theirs::OutOfMemoryObserver observer) override {
+    const std::lock_guard lock(observers_mutex_);
+    observers_.push_back(std::move(observer));
+  }
+
+#if TORCH_MINOR >= 10
+  void setUserMetadata(const std::string& metadata) override {
+    Labels::to_change().user_metadata = metadata;
+  }
+  std::string getUserMetadata() override {
+    return Labels::of_thread ? Labels::of_thread->user_metadata : "";
+  }
+  std::vector<theirs::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
+    std::vector<theirs::StreamSegmentSize> sizes;
+    const auto add = [&](const Segment& run) {
+      if (run.is_expandable) sizes.emplace_back(to_handle(run.stream), !run.is_large, run.size_bytes);
+    };
+    for_each<Segment>(add, vramsim_list_segments, device);
+    return sizes;
+  }
+#endif
+#if TORCH_MINOR >= 12
+  // It is for a setting of PyTorch's that rejects requests early, which ours never does.
+  void attachOomRejectionObserver(theirs::OomRejectionObserver) override {}
+  Stack getContextForPointer(const void* pointer) override {
+    Block block{};
+    return Outcome(vramsim_find(to_address(pointer), &block)) ? nullptr : history_.stack_of(block);
+  }
+#endif
+
+  // Other devices and processes
+
+  void enablePeerAccess(DeviceIndex user, DeviceIndex owner) override {
+    replaced_->enablePeerAccess(user, owner);
+    check(vramsim_share_with_peer(owner, user));
+  }
+
+  cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device,
+                          size_t size_bytes, cudaStream_t stream, bool are_peers) override {
+    // Without peer access, only the second call can reach another device's mapped pages.
+    return are_peers || to_device == from_device
+               ? cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyDeviceToDevice, stream)
+               : cudaMemcpyPeerAsync(to, to_device, from, from_device, size_bytes, stream);
+  }
+
+  void copy_data(void* to, const void* from, size_t size_bytes) const override {
+    replaced_->copy_data(to, from, size_bytes);
+  }
+
+  theirs::ShareableHandle shareIpcHandle(void* pointer) override {
+    const Segment segment = segment_of(pointer);
+    cudaIpcMemHandle_t handle;
+    if (segment.is_expandable || cudaIpcGetMemHandle(&handle, to_pointer(segment.address))) {
+      (void)cudaGetLastError();
+      TORCH_CHECK(false, "vramsim's allocator cannot send this CUDA tensor to another process under ",
+                  conf_, ". Send a CPU copy, or install it with backend:native alone.");
+    }
+    const auto offset = static_cast<ptrdiff_t>(to_address(pointer) - segment.address);
+    return {offset, std::string(handle.reserved, sizeof handle.reserved)};
+  }
+
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    return replaced_->getIpcDevPtr(std::move(handle));
+  }
+
+ private:
+  c10::DataPtr own(void* pointer, DeviceIndex device) const {
+    return {pointer, pointer, raw_deleter(), c10::Device(c10::kCUDA, device)};
+  }
+
+  void* take(size_t size_bytes, Stream stream) {
+    Block block{};
+    const auto allocate = [&] { return vramsim_allocate(size_bytes, stream, &block); };
+    if (const Outcome failure{history_.around(stream.device, RecordContext::STATE, allocate)}) {
+      if (failure->kind == Failure::Kind::OutOfMemory) report(*failure, size_bytes, stream.device);
+      check(failure);
+    }
+    if (const auto* tracer = c10::impl::GPUTrace::get_trace()) {
+      (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, block.address);
+    }
+    tell_profiler(block, 1);
+    return to_pointer(block.address);
+  }
+
+  // Observers take snapshots and run Python, so no lock is held.
+  void report(const Failure& oom, size_t size_bytes, DeviceIndex device) {
+    const Stats stats = stats_of(device);
+    c10::reportOutOfMemoryToProfiler(size_bytes, stats.allocated_bytes->current,
+                                     stats.reserved_bytes->current, {c10::kCUDA, device});
+    std::unique_lock lock(observers_mutex_);
+    const auto observers = observers_;
+    lock.unlock();
+    for (const auto& tell : observers) tell(device, oom.wanted_bytes, oom.allowed_bytes, oom.free_bytes);
+  }
+
+  static void tell_profiler(const Block& block, int64_t sign) {
+    if (C10_LIKELY(!c10::memoryProfilingEnabled())) return;
+    const auto device = static_cast<DeviceIndex>(block.device);
+    const Stats stats = stats_of(device);
+    c10::reportMemoryUsageToProfiler(to_pointer(block.address), sign * block.size_bytes,
+                                     stats.allocated_bytes->current, stats.reserved_bytes->current,
+                                     {c10::kCUDA, device});
+  }
+
+  static Stats stats_of(DeviceIndex device) {
+    Stats stats{};
+    check(vramsim_read_stats(device, &stats));
+    return stats;
+  }
+
+  // Its pieces are gone by the time it returns.
+  static Segment segment_of(void* pointer) {
+    Segment segment{};
+    const auto keep = [&](const Segment& found) { segment = found; };
+    for_each<Segment>(keep, vramsim_segment_of, to_address(pointer));
+    return segment;
+  }
+
+  static bool is_capturing(const c10::cuda::CUDAStream& stream) {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    if (stream.id() != 0) C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
+    return status != cudaStreamCaptureStatusNone;
+  }
+
+  const std::string conf_;
+  // PyTorch's own. It never allocates, and is kept for the calls that need no cache.
+  CUDAAllocator* const replaced_;
+  std::once_flag start_;
+  std::atomic<bool> has_started_ = false;
+  History history_;
+  std::mutex observers_mutex_;
+  std::vector<theirs::OutOfMemoryObserver> observers_;
+};
+
+// Never deleted, since tensors are freed until the process's last moment.
+Shim* installed = nullptr;
+
+void free_in_destructor(void* pointer) noexcept {
+  try {
+    installed->raw_delete(pointer);
+  } catch (const c10::Error& error) {
+    fprintf(stderr, "vramsim: freeing a tensor failed: %s\n", error.what_without_backtrace());
+  } catch (...) {
+    fprintf(stderr, "vramsim: a hook failed while a tensor was freed\n");
+  }
+}
+
+}  // namespace
+}  // namespace vramsim
+
+// Returns null, or why not in one word.
+extern "C" C10_EXPORT const char* vramsim_install(const char* conf) noexcept {
+  using namespace vramsim;
+  theirs::CUDAAllocator* const replaced = theirs::get();
+  if (replaced->name() != "native") return "taken";
+  if (replaced->initialized()) return "started";
+  installed = new Shim(conf, replaced);
+  theirs::allocator.store(installed);
+  // `torch.accelerator` looks here instead.
+  c10::SetAllocator(c10::kCUDA, installed, 1);
+  return nullptr;
+}
