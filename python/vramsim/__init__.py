@@ -6,10 +6,13 @@ Importing this package never imports torch.
 from ._errors import Error
 from ._install import install, installed_conf
 from ._native import __version__
+from ._record import Recording, record
 
 __all__ = [
     "Error",
+    "Recording",
     "__version__",
     "install",
     "installed_conf",
+    "record",
 ]
