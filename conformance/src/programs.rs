@@ -12,7 +12,7 @@ use crate::case::Stop;
 use crate::suite::{Device, Planned};
 use crate::{Case, Status};
 
-static SCENARIOS: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/../sim/scenarios");
+static SCENARIOS: Dir<'_> = include_dir!("$SCENARIOS_FOLDER");
 const RANDOM_PROGRAMS: usize = 36;
 /// Keeps a random program from spending its time on mapping a whole card.
 const RANDOM_LIMIT_BYTES: u64 = 2 << 30;

@@ -15,10 +15,11 @@ use crate::suite::Planned;
 
 macro_rules! recordings {
     ($($name:literal),*) => {
-        [$(($name, include_bytes!(concat!("../../traces/samples/", $name, ".pickle.xz")))),*]
+        [$(($name, include_bytes!(concat!(env!("SAMPLES_FOLDER"), "/", $name, ".pickle.xz")))),*]
     };
 }
 
+/// Each has a link in `embedded/samples`.
 const RECORDINGS: [(&str, &[u8]); 4] = recordings!(
     "cudnn_benchmark.cap2g",
     "experts.small_card_expandable",
