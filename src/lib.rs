@@ -3,6 +3,9 @@
 //! Each answer is plain data, which serialises to the JSON that the `vramsim` command prints and
 //! displays as its text.
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod commands;
 pub mod config;
 pub mod diff;
 pub mod explain;

@@ -3,6 +3,7 @@
 Importing this package never imports torch.
 """
 
+from ._answers import config, diff, explain, fit, replay, report, tune, whatif
 from ._errors import Error
 from ._install import install, installed_conf
 from ._native import __version__
@@ -12,7 +13,15 @@ __all__ = [
     "Error",
     "Recording",
     "__version__",
+    "config",
+    "diff",
+    "explain",
+    "fit",
     "install",
     "installed_conf",
     "record",
+    "replay",
+    "report",
+    "tune",
+    "whatif",
 ]

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use clap_complete::Shell;
 use serde::Serialize;
 
-use super::{Output, Verdict};
+use super::{Console, Verdict};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -26,11 +26,15 @@ impl fmt::Display for Script {
     }
 }
 
-pub fn run(arguments: &Arguments, mut command: clap::Command, output: Output) -> Result<Verdict> {
+pub fn run(
+    arguments: &Arguments,
+    mut command: clap::Command,
+    console: &Console,
+) -> Result<Verdict> {
     let shell = arguments.shell.or_else(Shell::from_env);
     let shell = shell.context("name a shell: bash, zsh, fish, powershell or elvish")?;
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "vramsim", &mut script);
-    output.print(&Script { script: String::from_utf8(script)? })?;
+    console.print(&Script { script: String::from_utf8(script)? })?;
     Ok(Verdict::Yes)
 }

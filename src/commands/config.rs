@@ -1,11 +1,11 @@
 //! `vramsim config`.
 
+use crate::config::Report;
 use anyhow::{Context, Result};
-use vramsim::config::Report;
 use vramsim_core::TorchVersion;
 
 use super::flags::ShellFlag;
-use super::{Output, Verdict};
+use super::{Console, Verdict};
 
 /// In the order in which PyTorch looks for them.
 const VARIABLES: [&str; 3] =
@@ -23,21 +23,24 @@ pub struct Arguments {
     shell: ShellFlag,
 }
 
-fn from_environment() -> Result<String> {
+fn from_environment(console: &Console) -> Result<String> {
     let set = VARIABLES.into_iter().find_map(|name| Some((name, std::env::var_os(name)?)));
     let (name, value) =
         set.context("give a settings string; PYTORCH_CUDA_ALLOC_CONF is not set")?;
     let value = value.to_string_lossy().into_owned();
-    eprintln!("note: checking {name}={}", vramsim::Printable(&value));
+    console.note(format!("checking {name}={value}"));
     let quote = if value.contains('\'') { '"' } else { '\'' };
     // As an assignment, so that the name is judged too and the value is taken as it is.
     Ok(format!("{name}={quote}{value}{quote}"))
 }
 
-pub fn run(arguments: &Arguments, output: Output) -> Result<Verdict> {
-    let text =
-        if arguments.words.is_empty() { from_environment()? } else { arguments.words.join(" ") };
+pub fn run(arguments: &Arguments, console: &Console) -> Result<Verdict> {
+    let text = if arguments.words.is_empty() {
+        from_environment(console)?
+    } else {
+        arguments.words.join(" ")
+    };
     let report = Report::new(&text, arguments.torch, arguments.shell.shell());
-    output.print(&report)?;
+    console.print(&report)?;
     Ok(report.valid.into())
 }

@@ -1,6 +1,7 @@
 //! `vramsim conform`.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use vramsim_gpu::{CudaDevice, StartError};
 use vramsim_sim::SimDevice;
 
 use super::whole_file::WholeFile;
-use super::{Output, Verdict};
+use super::{Console, Verdict};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -57,42 +58,50 @@ fn gpu() -> Result<CudaDevice, StartError> {
 }
 
 /// Runs one case and returns its status, if the suite started this process for that.
-pub fn run_if_child(arguments: &Arguments) -> Option<ExitCode> {
+pub fn run_if_child(arguments: &Arguments) -> Option<Verdict> {
     #[cfg(unix)]
     return vramsim_conformance::run_if_child(|| match arguments.on {
         Target::Sim => Ok(simulator()),
         Target::Cuda => Ok(Arc::new(gpu().map_err(|error| error.to_string())?)),
-    });
+    })
+    .map(|status| (status == ExitCode::SUCCESS).into());
     #[cfg(not(unix))]
     None
 }
 
-pub fn run(arguments: &Arguments, output: Output) -> Result<Verdict> {
+/// `itself` is the words that start another copy of this command.
+pub fn run(arguments: &Arguments, itself: &[OsString], console: &Console) -> Result<Verdict> {
     let create = |path: &Option<PathBuf>| path.as_deref().map(WholeFile::create).transpose();
     let (junit, answers) = (create(&arguments.junit)?, create(&arguments.answers)?);
     let report = match arguments.on {
-        Target::Sim => run_suite(Suite::new("the simulator", simulator), "sim", arguments)?,
+        Target::Sim => run_suite(Suite::new("the simulator", simulator), "sim", arguments, itself)?,
         Target::Cuda => {
             // Contexts take a while to create, so the cases share them.
             let driver = gpu()?.with_two_devices();
             let description = driver.describe()?;
             let fresh = move || Arc::new(driver.on_same_contexts()) as Device;
-            run_suite(Suite::new(description, fresh), "cuda", arguments)?
+            run_suite(Suite::new(description, fresh), "cuda", arguments, itself)?
         }
     };
     let kind = if arguments.clean_only { "clean case" } else { "case" };
     ensure!(!report.cases.is_empty(), "no {kind}'s name contains {:?}", arguments.only);
-    output.print(&report)?;
+    console.print(&report)?;
     for (file, text) in [(junit, report.junit()), (answers, report.answers())] {
         file.map_or(Ok(()), |file| file.write(|out| out.write_all(text.as_bytes())))?;
     }
     Ok(report.is_conforming().into())
 }
 
-fn run_suite(suite: Suite, target: &str, arguments: &Arguments) -> Result<Report> {
+fn run_suite(
+    suite: Suite,
+    target: &str,
+    arguments: &Arguments,
+    itself: &[OsString],
+) -> Result<Report> {
     #[cfg(unix)]
     let suite = {
-        let program = std::env::current_exe()?;
+        let (program, first_words) = itself.split_first().context("cannot find this program")?;
+        let program = PathBuf::from(program);
         let beside = program.with_file_name(format!("{DLL_PREFIX}{LIBRARY}{DLL_SUFFIX}"));
         let given = arguments.library.as_ref().map(|path| {
             path.canonicalize().with_context(|| format!("cannot open {}", path.display()))
@@ -101,10 +110,12 @@ fn run_suite(suite: Suite, target: &str, arguments: &Arguments) -> Result<Report
         let is_whole_suite = arguments.only.is_empty() && !arguments.clean_only;
         if library.is_none() && is_whole_suite {
             eprintln!(
-                "warning: the dlclose cases need a library; make it with `cargo build`, or give --library"
+                "warning: the dlclose cases need a library; make it with `cargo build` in \
+                 vramsim's source, and give --library"
             );
         }
-        let children = vramsim_conformance::Children::new(program, ["conform", "--on", target]);
+        let words = first_words.iter().cloned().chain(["conform", "--on", target].map(Into::into));
+        let children = vramsim_conformance::Children::new(program, words);
         suite.children(library.into_iter().fold(children, |children, path| children.library(path)))
     };
     let spinner = ProgressBar::new_spinner();

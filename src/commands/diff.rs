@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
+use crate::diff::Report;
 use anyhow::{Result, ensure};
-use vramsim::diff::Report;
 use vramsim_core::DeviceId;
 
 use super::input::read_job;
-use super::{Output, Verdict};
+use super::{Console, Verdict};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -20,9 +20,10 @@ pub struct Arguments {
     device: Option<u32>,
 }
 
-pub fn run(arguments: &Arguments, output: Output) -> Result<Verdict> {
+pub fn run(arguments: &Arguments, console: &Console) -> Result<Verdict> {
     let Arguments { first, second, device } = arguments;
     ensure!(first != "-" || second != "-", "only one recording can come from standard input");
-    output.print(&Report::new(&read_job(first)?, &read_job(second)?, device.map(DeviceId))?)?;
+    let (first, second) = (read_job(first, console)?, read_job(second, console)?);
+    console.print(&Report::new(&first, &second, device.map(DeviceId))?)?;
     Ok(Verdict::Yes)
 }

@@ -4,31 +4,31 @@ use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
+use crate::explain::Log;
+use crate::job::Job;
 use anyhow::{Context, Result, anyhow, ensure};
-use vramsim::Printable;
-use vramsim::explain::Log;
-use vramsim::job::Job;
 use vramsim_traces::{FileKind, ReadError, Snapshot};
 
+use super::Console;
 use super::input::{is_named_as_snapshot, name_of, read_snapshot, snapshots_in};
 
 const WANTED: &str = "wanted a PyTorch memory snapshot, or text with an error such as \"CUDA out \
     of memory. Tried to allocate ...\"";
 
-#[derive(Default)]
-pub struct Evidence {
+pub struct Evidence<'a> {
+    console: &'a Console,
     snapshots: Vec<(String, Snapshot)>,
     logs: Vec<Log>,
     /// The texts that have no out-of-memory message.
     silent: Vec<String>,
 }
 
-impl Evidence {
+impl<'a> Evidence<'a> {
     /// Each input is a file, a folder, `-`, or the message itself.
-    pub fn read(inputs: &[PathBuf]) -> Result<(Job, Vec<Log>)> {
-        let mut evidence = Self::default();
+    pub fn read(inputs: &[PathBuf], console: &'a Console) -> Result<(Job, Vec<Log>)> {
+        let mut evidence = Self { console, snapshots: vec![], logs: vec![], silent: vec![] };
         inputs.iter().try_for_each(|input| evidence.add(input))?;
-        let Self { mut snapshots, logs, silent } = evidence;
+        let Self { mut snapshots, logs, silent, .. } = evidence;
         let silent = silent.join(", ");
         let is_enough = !snapshots.is_empty() || !logs.is_empty();
         ensure!(
@@ -36,7 +36,7 @@ impl Evidence {
             "{silent}: there is no out-of-memory message or snapshot here; {WANTED}"
         );
         if !silent.is_empty() {
-            eprintln!("note: there is no out-of-memory message in {}", Printable(&silent));
+            console.note(format!("there is no out-of-memory message in {silent}"));
         }
         if snapshots.len() == 1 {
             return Ok((snapshots.remove(0).1.into(), logs));
@@ -53,7 +53,7 @@ impl Evidence {
         if input.is_dir() {
             return self.add_folder(input);
         }
-        if input.is_file() {
+        if input.is_file() || self.console.in_memory(input).is_some() {
             return self.add_file(input, name_of(input));
         }
         let typed = input.as_os_str().as_encoded_bytes();
@@ -99,7 +99,7 @@ impl Evidence {
     }
 
     fn add_file(&mut self, path: &Path, name: String) -> Result<()> {
-        let error = match read_snapshot(path) {
+        let error = match read_snapshot(path, self.console) {
             Ok(snapshot) => {
                 self.snapshots.push((name, snapshot));
                 return Ok(());
@@ -114,7 +114,11 @@ impl Evidence {
         let is_text =
             matches!(error, ReadError::NotASnapshot(FileKind::Text | FileKind::OtherJson(_)));
         // A log in JSON lines reads as a damaged snapshot, so any text gets a second look.
-        match File::open(path).map_err(ReadError::Io).and_then(|file| Log::read(&name, file)) {
+        let log = match self.console.in_memory(path) {
+            Some(text) => Log::read(&name, text),
+            None => File::open(path).map_err(ReadError::Io).and_then(|file| Log::read(&name, file)),
+        };
+        match log {
             Ok(log) if !log.is_empty() => self.logs.push(log),
             Ok(_) if is_text && !is_named_as_snapshot(&name) => self.silent.push(name),
             Err(as_log) if is_text => return Err(anyhow!(as_log).context(name)),

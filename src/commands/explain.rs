@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
+use crate::explain::{Explanation, Question};
 use anyhow::Result;
-use vramsim::explain::{Explanation, Question};
 use vramsim_core::DeviceId;
 
 use super::evidence::Evidence;
 use super::flags::{RunFlags, ShellFlag, SizeFlags};
-use super::{Output, Verdict};
+use super::{Console, Verdict};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,17 +25,17 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn question(&self) -> Question {
-        let mut question = Question::default();
-        question.size = self.size.size();
-        question.device = self.runs.device.map(DeviceId);
-        question.torch_version = self.runs.torch;
-        question.shell = self.shell.shell();
-        question
+        Question {
+            size: self.size.size(),
+            device: self.runs.device.map(DeviceId),
+            torch_version: self.runs.torch,
+            shell: self.shell.shell(),
+        }
     }
 }
 
-pub fn run(arguments: &Arguments, output: Output) -> Result<Verdict> {
-    let (job, logs) = Evidence::read(&arguments.files)?;
-    output.print(&Explanation::new(&job, &logs, &arguments.question())?)?;
+pub fn run(arguments: &Arguments, console: &Console) -> Result<Verdict> {
+    let (job, logs) = Evidence::read(&arguments.files, console)?;
+    console.print(&Explanation::new(&job, &logs, &arguments.question())?)?;
     Ok(Verdict::Yes)
 }

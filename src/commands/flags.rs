@@ -1,8 +1,8 @@
 //! The flags that several commands share.
 
-use vramsim::job::{Card, Job, JobError, Run, Size};
-use vramsim::parse_size;
-use vramsim::tune::Shell;
+use crate::job::{Card, Job, JobError, Run, Size};
+use crate::parse_size;
+use crate::tune::Shell;
 use vramsim_core::{DeviceId, TorchVersion};
 
 #[derive(clap::Args)]

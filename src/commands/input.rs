@@ -4,11 +4,13 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use crate::job::Job;
 use anyhow::{Context, Result, bail};
-use indicatif::{ProgressBar, ProgressStyle};
-use vramsim::job::Job;
+use indicatif::ProgressStyle;
 use vramsim_core::TorchVersion;
 use vramsim_traces::Snapshot;
+
+use super::Console;
 
 /// Quicker reads would only make the bar flicker.
 const QUIET_TIME: Duration = Duration::from_millis(200);
@@ -19,20 +21,21 @@ pub fn name_of(path: &Path) -> String {
 }
 
 /// Reads a file, or standard input for `-`. A long read shows progress if stderr is a terminal.
-pub fn read_snapshot(path: &Path) -> Result<Snapshot> {
+pub fn read_snapshot(path: &Path, console: &Console) -> Result<Snapshot> {
+    if let Some(bytes) = console.in_memory(path) {
+        return vramsim_traces::read(bytes, drop).with_context(|| name_of(path));
+    }
     let is_stdin = path == "-";
     if is_stdin && io::stdin().is_terminal() {
         bail!("standard input is a terminal; pipe a snapshot in, or name a file");
     }
     let file_bytes =
         path.metadata().ok().filter(|file| !is_stdin && file.is_file()).map(|file| file.len());
-    let bar = match file_bytes {
-        Some(bytes) => ProgressBar::new(bytes)
-            .with_style(ProgressStyle::with_template("reading {wide_bar} {bytes}/{total_bytes}")?),
-        None => {
-            ProgressBar::no_length().with_style(ProgressStyle::with_template("reading {bytes}")?)
-        }
+    let template = match file_bytes {
+        Some(_) => "reading {wide_bar} {bytes}/{total_bytes}",
+        None => "reading {bytes}",
     };
+    let bar = console.progress(file_bytes, ProgressStyle::with_template(template)?);
     let start = Instant::now();
     let progress = |read_bytes| {
         if start.elapsed() > QUIET_TIME {
@@ -49,20 +52,18 @@ pub fn read_snapshot(path: &Path) -> Result<Snapshot> {
 }
 
 /// Reads one snapshot, or a folder that has one for each rank.
-pub fn read_job(path: &Path) -> Result<Job> {
+pub fn read_job(path: &Path, console: &Console) -> Result<Job> {
     if !path.is_dir() {
-        return read_snapshot(path).map(Job::from);
+        return read_snapshot(path, console).map(Job::from);
     }
     let mut job = Job::default();
     for file in snapshots_in(path).with_context(|| name_of(path))? {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
-        match read_snapshot(&file) {
+        match read_snapshot(&file, console) {
             Ok(snapshot) => job.add_rank(name, snapshot),
             // A rank that is left out could be the one that fails.
             Err(error) if is_named_as_snapshot(&name) => return Err(error),
-            Err(_) => {
-                eprintln!("note: {} is not a snapshot, and was left out", vramsim::Printable(&name))
-            }
+            Err(_) => console.note(format!("{name} is not a snapshot, and was left out")),
         }
     }
     if job.ranks().is_empty() {
@@ -89,6 +90,6 @@ pub fn snapshots_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
 
 /// Refuses a `--conf` that PyTorch would, before any file is read.
 pub fn check_conf(conf: Option<&str>, version: Option<TorchVersion>) -> Result<Option<String>> {
-    let accept = |conf| vramsim::config::accept(conf, version.unwrap_or_default());
+    let accept = |conf| crate::config::accept(conf, version.unwrap_or_default());
     conf.map(accept).transpose().context("--conf")
 }

@@ -1,33 +1,46 @@
-//! One module per subcommand, and what they share.
+//! The `vramsim` command, which the binary and the pip package share. It is not a stable API.
+//!
+//! There is one module per subcommand, and a few for what they share.
 
-pub mod completions;
-pub mod config;
-pub mod conform;
-pub mod diff;
+mod completions;
+mod config;
+mod conform;
+mod console;
+mod diff;
 mod evidence;
-pub mod explain;
-pub mod fit;
+mod explain;
+mod fit;
 mod flags;
 mod input;
-pub mod replay;
-pub mod report;
-pub mod run;
-pub mod simulate;
-pub mod tune;
-pub mod whatif;
+mod launch;
+mod line;
+mod replay;
+mod report;
+mod run;
+mod simulate;
+mod tune;
+mod whatif;
 mod whole_file;
 
-use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
+use std::error::Error;
+use std::ffi::OsString;
+use std::io::{self, Write};
 
-use anyhow::{Context, Result};
-use serde::Serialize;
+use clap::error::ContextKind;
+use console::Console;
+pub use console::{InMemory, Reply};
+pub use launch::{Launch, Recording};
+use line::{Cli, Done};
 
-/// The answer to a command's question, which becomes its exit status.
+use crate::Printable;
+
+const BAD_INPUT: u8 = 2;
+
+/// The answer to a command's question, which is its exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Yes,
-    No,
+enum Verdict {
+    Yes = 0,
+    No = 1,
 }
 
 impl From<bool> for Verdict {
@@ -36,23 +49,57 @@ impl From<bool> for Verdict {
     }
 }
 
-/// Standard output, in the form that the user chose.
-#[derive(Clone, Copy, Debug)]
-pub struct Output {
-    pub is_json: bool,
+/// What is left for the process to do.
+#[derive(Debug)]
+pub enum Next {
+    /// End with this status.
+    Exit(u8),
+    /// Start a Python program, which only the pip package can do.
+    Launch(Launch),
 }
 
-impl Output {
-    pub fn print(self, answer: &(impl Serialize + Display)) -> Result<()> {
-        let text = if self.is_json {
-            serde_json::to_string_pretty(answer)? + "\n"
-        } else {
-            answer.to_string()
-        };
-        match io::stdout().lock().write_all(text.as_bytes()) {
-            // A reader such as `head` has seen all that it wants.
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-            written => written.context("cannot write the answer"),
+/// Runs the command that `words` spell, and prints its answer or its error.
+///
+/// `itself` is the words that start another copy of this command.
+pub fn main(words: Vec<OsString>, itself: &[OsString]) -> Next {
+    let cli = match Cli::read(words) {
+        Ok(cli) => cli,
+        Err(usage) => {
+            let _ = usage.print();
+            return Next::Exit(if usage.use_stderr() { BAD_INPUT } else { 0 });
         }
+    };
+    let console = Console::Terminal { is_json: cli.json };
+    match cli.run(itself, &console) {
+        Ok(Done::Answered(verdict)) => Next::Exit(verdict as u8),
+        Ok(Done::Launch(launch)) => Next::Launch(launch),
+        Err(error) => Next::Exit(refuse(&format!("{error:#}"))),
     }
+}
+
+/// Prints an error, and returns the exit status for it.
+pub fn refuse(message: &str) -> u8 {
+    let _ = writeln!(io::stderr(), "error: {}", printable(message));
+    BAD_INPUT
+}
+
+/// Runs a command for a calling program, and prints nothing. The error is a message.
+pub fn ask(words: Vec<OsString>, inputs: Vec<InMemory>) -> Result<Reply, String> {
+    let cli = Cli::read(words).map_err(|usage| printable(&without_usage(&usage)))?;
+    let console = Console::Caller { inputs, reply: Default::default() };
+    cli.run(&[], &console).map_err(|error| printable(&format!("{error:#}")))?;
+    Ok(console.into_reply())
+}
+
+/// The flag at fault and the reason, without the advice that is for a terminal.
+fn without_usage(error: &clap::Error) -> String {
+    if let (Some(flag), Some(reason)) = (error.get(ContextKind::InvalidArg), error.source()) {
+        return format!("{}: {reason}", flag.to_string().split(' ').next().unwrap_or_default());
+    }
+    let text = error.to_string();
+    text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().to_owned()
+}
+
+fn printable(message: &str) -> String {
+    message.lines().map(|line| Printable(line).to_string()).collect::<Vec<_>>().join("\n")
 }

@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
+use crate::parse_size;
+use crate::replay::{Options, Report};
 use anyhow::{Context, Result, bail};
-use vramsim::parse_size;
-use vramsim::replay::{Options, Report};
 use vramsim_core::{DeviceId, Settings, TorchVersion};
 use vramsim_traces::Snapshot;
 
 use super::input::{check_conf, name_of, read_snapshot};
-use super::{Output, Verdict};
+use super::{Console, Verdict};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -32,7 +32,7 @@ pub struct Arguments {
     torch: Option<TorchVersion>,
 }
 
-pub fn run(arguments: &Arguments, output: Output) -> Result<Verdict> {
+pub fn run(arguments: &Arguments, console: &Console) -> Result<Verdict> {
     let (conf, version) =
         (check_conf(arguments.conf.as_deref(), arguments.torch)?, arguments.torch);
     let parse = |conf| {
@@ -45,11 +45,11 @@ pub fn run(arguments: &Arguments, output: Output) -> Result<Verdict> {
     options.limit_bytes = arguments.limit;
     options.torch_version = arguments.torch;
 
-    let snapshot = read_snapshot(&arguments.trace)?;
+    let snapshot = read_snapshot(&arguments.trace, console)?;
     let devices = chosen_devices(&snapshot, arguments.device)?;
     let report =
         Report::new(&snapshot, &devices, &options).with_context(|| name_of(&arguments.trace))?;
-    output.print(&report)?;
+    console.print(&report)?;
     Ok(report.is_exact().into())
 }
 

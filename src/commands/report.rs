@@ -3,14 +3,14 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use crate::Printable;
+use crate::report::Page;
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use vramsim::Printable;
-use vramsim::report::Page;
 
 use super::evidence::Evidence;
 use super::whole_file::WholeFile;
-use super::{Output, Verdict, explain};
+use super::{Console, Verdict, explain};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -34,13 +34,13 @@ impl fmt::Display for Written<'_> {
     }
 }
 
-pub fn run(arguments: &Arguments, output: Output) -> Result<Verdict> {
+pub fn run(arguments: &Arguments, console: &Console) -> Result<Verdict> {
     let (path, inputs) = (&arguments.output, &arguments.explain.files);
     let mut file = None;
     for input in inputs {
         file = Some(WholeFile::create_beside(path, input)?);
     }
-    let (job, logs) = Evidence::read(inputs)?;
+    let (job, logs) = Evidence::read(inputs, console)?;
     ensure!(
         !job.ranks().is_empty(),
         "a report needs a snapshot; for a log alone, use vramsim explain"
@@ -49,6 +49,6 @@ pub fn run(arguments: &Arguments, output: Output) -> Result<Verdict> {
     let title = names.map(|name| name.to_string_lossy()).next().unwrap_or_default();
     let page = Page::new(&title, &job, &logs, &arguments.explain.question())?;
     file.map_or(Ok(()), |file| file.write(|output| page.write_html(output)))?;
-    output.print(&Written { output: path.display().to_string(), verdict: page.verdict() })?;
+    console.print(&Written { output: path.display().to_string(), verdict: page.verdict() })?;
     Ok(Verdict::Yes)
 }

@@ -1,29 +1,30 @@
-//! `vramsim run`.
+//! `vramsim run`, for scenarios.
 
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use crate::Printable;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::PossibleValuesParser;
 use serde::Serialize;
-use vramsim::Printable;
 use vramsim_sim::run::{Cause, Failure, Verdict as Outcome};
 use vramsim_sim::scenario::{Scenario, available_backends};
 use vramsim_sim::simulate::{fail_each_call, shrink};
 use vramsim_sim::subject::shipped;
 
 use super::simulate::without_panic_messages;
-use super::{Output, Verdict};
+use super::{Console, Verdict};
 
 /// A larger file is something else, such as a snapshot given to the wrong command.
 const LARGEST_FILE_BYTES: u64 = 64 << 20;
 
 #[derive(clap::Args)]
+#[group(id = "scenario_arguments", multiple = true)]
 pub struct Arguments {
     /// Scenario files, folders with .scenario files at any depth, or - for standard input.
-    #[arg(required = true, value_name = "SCENARIO")]
+    #[arg(required_unless_present = "program_arguments", value_name = "SCENARIO")]
     scenarios: Vec<PathBuf>,
     /// Run on this back end only [default: each that the scenario is for].
     #[arg(long, value_parser = PossibleValuesParser::new(available_backends()))]
@@ -33,7 +34,7 @@ pub struct Arguments {
     fail_each_call: bool,
 }
 
-pub fn run(arguments: &Arguments, output: Output) -> Result<Verdict> {
+pub fn run(arguments: &Arguments, console: &Console) -> Result<Verdict> {
     // Every file is read first, so that a mistake in the last does not wait for the others' runs.
     let mut scenarios = Vec::new();
     for path in &arguments.scenarios {
@@ -68,12 +69,12 @@ pub fn run(arguments: &Arguments, output: Output) -> Result<Verdict> {
         let why = message.as_deref().unwrap_or_default();
         bail!("every scenario was skipped, such as {file} on {backend}: {why}");
     }
-    output.print(&Answer { passed, failed, skipped, cases })?;
+    console.print(&Answer { passed, failed, skipped, cases })?;
     Ok((failed == 0).into())
 }
 
 /// In order of name. Links to folders are not followed, since they can form a circle.
-fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
+pub(super) fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = folder.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let mut files = Vec::new();
     for entry in entries.with_context(|| format!("cannot read {}", folder.display()))? {

@@ -13,7 +13,7 @@ use vramsim_sim::check::Path;
 use vramsim_sim::simulate::{Bug, Plan, Shard, Summary, simulate};
 use vramsim_sim::subject::shipped;
 
-use super::{Output, Verdict};
+use super::{Console, Verdict};
 
 const DEFAULT_RUNS: u64 = 1000;
 
@@ -60,7 +60,7 @@ fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     duration.ok_or("write a duration as 90s, 10m or 1.5h")
 }
 
-pub fn run(arguments: &Arguments, output: Output) -> Result<Verdict> {
+pub fn run(arguments: &Arguments, console: &Console) -> Result<Verdict> {
     let default_runs = if arguments.time.is_some() { u64::MAX } else { DEFAULT_RUNS };
     let mut plan = Plan::new(arguments.seed, arguments.runs.map_or(default_runs, NonZeroU64::get));
     plan.backend = arguments.backend;
@@ -79,7 +79,7 @@ pub fn run(arguments: &Arguments, output: Output) -> Result<Verdict> {
     let summary = without_panic_messages(|| simulate(&plan, &shipped, &goes_on));
     progress.finish_and_clear();
     ensure!(summary.unrun == 0, "the allocator could not be built in {} runs", summary.unrun);
-    output.print(&Answer::new(&summary, plan.backend))?;
+    console.print(&Answer::new(&summary, plan.backend))?;
     Ok(summary.bugs.is_empty().into())
 }
 

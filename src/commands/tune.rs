@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
+use crate::tune::{Question, Report};
 use anyhow::Result;
-use indicatif::{ProgressBar, ProgressStyle};
-use vramsim::tune::{Question, Report};
+use indicatif::ProgressStyle;
 
 use super::flags::{RunFlags, ShellFlag, SizeFlags};
 use super::input::read_job;
-use super::{Output, Verdict};
+use super::{Console, Verdict};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,24 +28,26 @@ pub struct Arguments {
     runs: RunFlags,
 }
 
-pub fn run(arguments: &Arguments, output: Output) -> Result<Verdict> {
-    let mut question = Question::default();
-    question.size = arguments.size.size();
-    question.rules_out_expandable = arguments.no_expandable;
-    question.rules_out_driver_pool = arguments.no_async;
-    question.torch_version = arguments.runs.torch;
-    question.shell = arguments.shell.shell();
+pub fn run(arguments: &Arguments, console: &Console) -> Result<Verdict> {
+    let question = Question {
+        size: arguments.size.size(),
+        rules_out_expandable: arguments.no_expandable,
+        rules_out_driver_pool: arguments.no_async,
+        torch_version: arguments.runs.torch,
+        shell: arguments.shell.shell(),
+        ..Question::default()
+    };
 
-    let job = read_job(&arguments.trace)?;
+    let job = read_job(&arguments.trace, console)?;
     let runs = arguments.runs.runs(&job)?;
     let style = ProgressStyle::with_template("trying settings {wide_bar} {pos}/{len}")?;
-    let bar = ProgressBar::no_length().with_style(style);
+    let bar = console.progress(None, style);
     let report = Report::new(&runs, &question, |done, most| {
         bar.set_length(most as u64);
         bar.set_position(done as u64);
     });
     bar.finish_and_clear();
     let report = report?;
-    output.print(&report)?;
+    console.print(&report)?;
     Ok(report.fits.into())
 }

@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
+use crate::whatif::{Edit, Question, Report};
 use anyhow::Result;
-use vramsim::whatif::{Edit, Question, Report};
 
 use super::flags::{RunFlags, SizeFlags};
 use super::input::{check_conf, read_job};
 use super::whole_file::WholeFile;
-use super::{Output, Verdict};
+use super::{Console, Verdict};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -32,23 +32,24 @@ pub struct Arguments {
     runs: RunFlags,
 }
 
-pub fn run(arguments: &Arguments, output: Output) -> Result<Verdict> {
-    let mut question = Question::default();
-    question.conf = check_conf(arguments.conf.as_deref(), arguments.runs.torch)?;
-    question.size = arguments.size.size();
-    question.edits = arguments.scale.clone();
-    question.edits.extend(arguments.drop.iter().map(|site| Edit::dropping(site)));
+pub fn run(arguments: &Arguments, console: &Console) -> Result<Verdict> {
+    let dropped = arguments.drop.iter().map(|site| Edit::dropping(site));
+    let question = Question {
+        conf: check_conf(arguments.conf.as_deref(), arguments.runs.torch)?,
+        size: arguments.size.size(),
+        edits: arguments.scale.iter().cloned().chain(dropped).collect(),
+    };
     let file =
         arguments.output.as_deref().map(|path| WholeFile::create_beside(path, &arguments.trace));
     let file = file.transpose()?;
 
-    let job = read_job(&arguments.trace)?;
+    let job = read_job(&arguments.trace, console)?;
     let runs = arguments.runs.runs(&job)?;
     let report = Report::new(&runs, &question)?;
     if let Some(file) = file {
         let snapshot = question.simulated_snapshot(&runs)?;
         file.write(|out| vramsim_traces::write(&snapshot, out))?;
     }
-    output.print(&report)?;
+    console.print(&report)?;
     Ok(report.fits().into())
 }

@@ -1,0 +1,77 @@
+"""The note for a launched program that ends without any of its processes importing torch.
+
+The launcher is replaced by the program, which need not be Python, so a detached process watches.
+It ends as soon as torch is imported.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+
+# Names a file, which the first process to import torch removes.
+_TOKEN_VARIABLE = "VRAMSIM_LAUNCH_TOKEN"
+_CHECK_PERIOD_SECONDS = 0.2
+
+
+def mark_used() -> None:
+    """Tells the watcher that torch was imported."""
+    with contextlib.suppress(KeyError, OSError):
+        os.unlink(os.environ[_TOKEN_VARIABLE])
+
+
+@contextlib.contextmanager
+def watched(environment: dict[str, str], installs: bool) -> Iterator[None]:
+    """Watches the program that replaces this process inside the context, in `environment`."""
+    # One launcher may be started by another, which then speaks for both.
+    if not os.path.exists(environment.get(_TOKEN_VARIABLE, "")):
+        effect = "it did not run on vramsim's allocator" if installs else "nothing was recorded"
+        # The note is not worth refusing to run for.
+        with contextlib.suppress(OSError):
+            environment[_TOKEN_VARIABLE] = _start_watcher(effect)
+    try:
+        yield
+    finally:
+        # The program did not start, and the error says so.
+        with contextlib.suppress(KeyError, OSError):
+            os.unlink(environment[_TOKEN_VARIABLE])
+
+
+def _start_watcher(effect: str) -> str:
+    descriptor, token = tempfile.mkstemp(prefix="vramsim-")
+    os.close(descriptor)
+    ended, held_by_program = os.pipe()
+    # Forked twice, so that the program has no child that it did not start.
+    if not (child := os.fork()):
+        try:
+            if not os.fork():
+                _watch(ended, token, effect)
+        finally:
+            os._exit(0)
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(child, 0)
+    os.set_inheritable(held_by_program, held_by_program > 2)
+    return token
+
+
+def _watch(ended: int, token: str, effect: str) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_IGN)
+    # Any other open pipe would keep its reader waiting for us.
+    os.dup2(ended, 0)
+    os.closerange(1, 2)
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    while os.path.exists(token):
+        if select.select([0], [], [], _CHECK_PERIOD_SECONDS)[0]:
+            # This raises if torch was imported at the last moment.
+            os.unlink(token)
+            print(
+                f"note: the program did not import torch on this machine, so {effect}.\n"
+                "If it did, it replaced PYTHONPATH, or ran Python with -E, -I or -S; "
+                "put vramsim after that point.",
+                file=sys.stderr,
+                flush=True,
+            )
