@@ -11,8 +11,9 @@ import threading
 
 import pytest
 import samples
-import vramsim
 from samples import MESSAGE, command
+
+import vramsim
 
 OOM, PLAIN = samples.path("experts.small_card_expandable"), samples.path("graphs_and_pools.default")
 TWO, FOUR = samples.path("bert_mlm.t4_batch2"), samples.path("bert_mlm.t4_batch4")

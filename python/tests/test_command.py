@@ -11,8 +11,9 @@ import sysconfig
 
 import pytest
 import samples
-import vramsim
 from samples import VRAMSIM, command
+
+import vramsim
 
 OOM = samples.path("experts.small_card_expandable")
 
