@@ -21,9 +21,15 @@ jobs:
         with:
           persist-credentials: false
       - run: rustup toolchain install stable --profile minimal --component clippy,rustfmt
+      # PyTorch and the build folders need more than the runner has free.
+      - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
         env:
           RUSTUP_TOOLCHAIN: stable
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel
+          path: target/wheel/*.whl
 
   cudarc-versions:
     runs-on: ubuntu-latest
