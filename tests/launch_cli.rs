@@ -37,12 +37,12 @@ fn the_program_keeps_all_its_words_with_or_without_the_separator() {
 #[test]
 fn run_can_also_record() {
     let Launch { installs, conf, recording, .. } = launch(
-        "run --conf backend:native --record a.pickle --stacks none --max-events 50,000 -- ./train.sh",
+        "run --conf backend:native --record a.pickle --stacks none --max-entries 50,000 -- ./train.sh",
     );
     let recording = recording.unwrap();
     assert_eq!((installs, conf.as_deref()), (true, Some("backend:native")));
     assert_eq!(recording.path.to_str(), Some("a.pickle"));
-    assert_eq!(recording.options_json(), r#"{"max_events":50000,"stacks":null}"#);
+    assert_eq!(recording.options_json(), r#"{"max_entries":50000,"stacks":null}"#);
     assert!(!launch("record train.py").installs);
 }
 
@@ -67,7 +67,7 @@ fn a_line_that_cannot_be_carried_out_says_why() {
         ("run --backend native -- train.py", "--backend"),
         ("run --stacks all -- train.py", "--record"),
         ("run --cnof x -- train.py", "--conf"),
-        ("record --max-events 0 train.py", "--max-events"),
+        ("record --max-entries 0 train.py", "--max-entries"),
     ] {
         let output = vramsim(line);
         let said = String::from_utf8_lossy(&output.stderr);

@@ -39,11 +39,11 @@ pub struct Recording {
 impl Recording {
     /// The keyword arguments that were given, as a JSON object.
     pub fn options_json(&self) -> String {
-        let RecordOptions { stacks, max_events } = &self.options;
+        let RecordOptions { stacks, max_entries } = &self.options;
         let stacks =
             stacks.as_ref().map(|kind| ("stacks", json!((kind != "none").then_some(kind))));
-        let max_events = max_events.map(|count| ("max_events", json!(count)));
-        Value::from_iter(stacks.into_iter().chain(max_events)).to_string()
+        let max_entries = max_entries.map(|count| ("max_entries", json!(count)));
+        Value::from_iter(stacks.into_iter().chain(max_entries)).to_string()
     }
 }
 
@@ -54,11 +54,11 @@ struct RecordOptions {
     stacks: Option<String>,
     /// How many of each device's latest events to keep, or all [default: a million].
     #[arg(long, value_name = "COUNT", value_parser = parse_count)]
-    max_events: Option<NonZeroU64>,
+    max_entries: Option<NonZeroU64>,
 }
 
 impl RecordOptions {
-    const FLAGS: [&str; 2] = ["stacks", "max_events"];
+    const FLAGS: [&str; 2] = ["stacks", "max_entries"];
 }
 
 fn parse_count(text: &str) -> Result<NonZeroU64, &'static str> {
