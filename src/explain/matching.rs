@@ -12,8 +12,8 @@ fn rounding_bytes(bytes: u64) -> u64 {
 
 fn is_same_failure(message: &Figures, recorded: &Figures) -> bool {
     let is_near = |told: u64, real: u64| told.abs_diff(real) <= 3 * rounding_bytes(real);
-    let has_size =
-        message.requested.zip(recorded.segment).is_some_and(|(told, real)| is_near(told, real));
+    let told_bytes = message.segment.or(message.requested);
+    let has_size = told_bytes.zip(recorded.segment).is_some_and(|(told, real)| is_near(told, real));
     let state = message.reserved().zip(recorded.reserved());
     has_size && state.is_none_or(|(told, real)| is_near(told, real))
 }
@@ -39,10 +39,13 @@ pub(super) fn complete(
             }
         }
         let Some(Oom { figures: told, rank, .. }) = best else { continue };
-        oom.rank = *rank;
-        oom.figures.total = told.total;
+        oom.rank = rank.or(oom.rank);
+        oom.figures.total = oom.figures.total.or(told.total);
         oom.figures.outside_pytorch = told.outside_pytorch;
         oom.figures.other_processes = told.other_processes;
+        if oom.has_noted_size {
+            continue;
+        }
         if told.allocated.is_some() && told.limit.is_none() {
             (oom.figures.limit, oom.limit_range) = (None, None);
         }
@@ -54,6 +57,7 @@ pub(super) fn complete(
         let fits = |&limit: &u64| range.is_none_or(|[low, high]| (low..=high).contains(&limit));
         if let Some(limit) =
             given_limit.map(|limit| sharpened(limit, range)).filter(fits).or(told_limit)
+            && !oom.has_noted_size
         {
             (oom.figures.limit, oom.limit_range) = (Some(limit), None);
         }
@@ -63,6 +67,9 @@ pub(super) fn complete(
 
 /// The size that a message gives, less what its rounding may have added.
 pub(super) fn told_size(oom: &Oom) -> Option<Size> {
+    if oom.has_noted_size {
+        return None;
+    }
     let figures = &oom.figures;
     let least = |bytes: u64| {
         if oom.form == Form::Snapshot && oom.figures.total.is_none() {

@@ -181,6 +181,9 @@ impl Explanation {
             // A history that lacks the failure cannot show that the settings may stay.
             let is_moot = is_told && !is_change && report.fits && worst.cut.is_none();
             self.next.extend((!is_moot).then_some(advice));
+            // The line to paste follows the first step, so a change of settings stays first.
+            let at = if is_change { self.next.len() } else { 0 };
+            self.next.splice(at..at, remedies::advise_compact(report, worst));
             self.next.extend(
                 (is_change && remedies::is_narrow(worst)).then(|| wording::NEED_LESS.to_owned()),
             );

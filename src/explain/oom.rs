@@ -4,9 +4,9 @@ use serde::Serialize;
 
 use super::cause::{Cause, Figures};
 use super::log::{Form, Message};
-use super::run::Moment;
+use super::run::{Breakdown, Moment};
 use super::wording;
-use crate::job::Size;
+use crate::job::{AllocatorKind, Size};
 use crate::sites::Site;
 
 /// A request that failed.
@@ -30,11 +30,13 @@ pub struct Oom {
     pub short_by: Option<u64>,
     /// What reported it.
     pub form: Form,
+    /// The allocator that refused it.
+    pub allocator: AllocatorKind,
     /// The log that it is in, or the rank's snapshot if the job has several.
     pub source: Option<String>,
     /// The line of a log, from 1.
     pub line: Option<usize>,
-    /// The rank that a log names.
+    /// The rank that a log or a recording names.
     pub rank: Option<u32>,
     /// The device.
     pub device: Option<u32>,
@@ -48,10 +50,17 @@ pub struct Oom {
     pub site: Option<Site>,
     /// The allocator's state after it.
     pub moment: Option<Moment>,
+    /// Where the reserved memory was, by the message of vramsim's allocator.
+    pub breakdown: Option<Breakdown>,
+    /// The largest free block that could serve the request's stream, by that message.
+    pub largest_free: Option<u64>,
     /// What is odd about the numbers.
     pub notes: Vec<String>,
     #[serde(skip)]
     pub(super) predates_expandable: bool,
+    /// Whether the recording notes the size, so that a message's rounded one adds nothing.
+    #[serde(skip)]
+    pub(super) has_noted_size: bool,
 }
 
 impl Oom {
@@ -77,6 +86,10 @@ impl Oom {
             moment: None,
             notes: Vec::new(),
             predates_expandable: false,
+            allocator: AllocatorKind::Pytorch,
+            breakdown: None,
+            largest_free: None,
+            has_noted_size: false,
         }
     }
 
@@ -92,6 +105,9 @@ impl Oom {
             device: message.device,
             notes: message.notes.clone(),
             predates_expandable: message.is_old,
+            allocator: message.allocator,
+            breakdown: message.parts.map(|(breakdown, _)| breakdown),
+            largest_free: message.parts.map(|(_, largest_bytes)| largest_bytes),
             ..Self::new(message.form, Some(source.to_owned()), figures)
         };
         oom.judge();
@@ -108,6 +124,12 @@ impl Oom {
         self.short_by = self.figures.short_by().filter(|_| self.limit_range.is_none());
         self.verdict = wording::verdict(self);
         self.advice = wording::advice(self).into_iter().map(|(_, advice)| advice).collect();
+    }
+
+    /// Where the reserved memory was and the largest free block, if anything tells.
+    pub(super) fn parts(&self) -> Option<(Breakdown, u64)> {
+        let recorded = self.moment.as_ref().map(|moment| (moment.breakdown, moment.largest_free));
+        recorded.or(self.breakdown.zip(self.largest_free))
     }
 
     /// The higher, the more this failure deserves to lead an answer.

@@ -99,6 +99,21 @@ pub(super) fn is_narrow(device: &tune::DeviceReport) -> bool {
         && device.size.bound_bytes().is_some_and(is_near)
 }
 
+/// What to say if vramsim's allocator gets the job through where none of PyTorch's settings does.
+pub(super) fn advise_compact(report: &tune::Report, device: &tune::DeviceReport) -> Option<String> {
+    let helps = |device: &tune::DeviceReport| {
+        device.compact.as_ref().is_some_and(|compact| compact.fits && !compact.borderline)
+    };
+    let compact =
+        device.compact.as_ref().filter(|_| !report.fits && report.devices.iter().all(helps))?;
+    let verb = if device.cut.is_some() { "gets past this point" } else { "fits" };
+    Some(format!(
+        "Run on vramsim's allocator: call vramsim.install() before the job uses CUDA. The job then \
+         needs {}, and {verb}.",
+        Mebibytes(compact.min_capacity)
+    ))
+}
+
 /// What to do about the settings, and whether that means changing them.
 pub(super) fn advise(
     report: &tune::Report,

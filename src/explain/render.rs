@@ -15,9 +15,8 @@ const WIDTH: usize = 96;
 const LISTED: usize = 5;
 const HOW_TO_RECORD: &str = "
 To have remedies tested, and see who holds the memory, record the job's history and explain that:
-  torch.cuda.memory._record_memory_history(stacks=\"python\")  # before the job allocates
-  try: train()
-  finally: torch.cuda.memory._dump_snapshot(\"run.pickle\")
+  with vramsim.record(\"run.pickle\"):  # or: python -m vramsim record -- train.py
+      train()
 ";
 
 impl Display for Explanation {
@@ -75,7 +74,11 @@ impl Explanation {
     /// What the verdict leaves out.
     pub(crate) fn findings(&self, device: &Device) -> Vec<String> {
         // The findings say these two in more detail.
-        let is_new = |text: &&String| !text.contains("mid-run") && !text.contains("vramsim replay");
+        let is_new = |text: &&String| {
+            !text.contains("mid-run")
+                && !text.contains("vramsim replay")
+                && !device.noted.doubts.contains(text)
+        };
         let caveats = self.trial.iter().flat_map(|trial| &trial.caveats).filter(is_new).cloned();
         summary::findings(device, &self.verdict)
             .into_iter()
@@ -115,7 +118,7 @@ impl Explanation {
         }
         if let Some(ours) = &trial.compact {
             let (needs, peak) = (Mebibytes(ours.min_capacity), Mebibytes(ours.peak_reserved));
-            let conf = "backend:compact (vramsim's own allocator, not a PyTorch setting)";
+            let conf = "backend:compact (by vramsim.install(), not a PyTorch setting)";
             row([&ours.verdict(), &needs, &peak, &duration(ours.driver_time_us), &conf])?;
         }
         Ok(())
@@ -174,14 +177,15 @@ fn message(f: &mut Formatter<'_>, oom: &Oom) -> fmt::Result {
         writeln!(f, "\nMemory at the failure ({})", Printable(&place(oom)))?;
         let pools = oom.figures.private_pools.unwrap_or(0);
         let unused = oom.figures.unused.unwrap_or(0) - pools;
-        rows(
-            f,
-            &[
-                (allocated, "tensors"),
-                (pools, "free in private pools"),
-                (unused, "reserved by PyTorch, but unused"),
-            ],
-        )?;
+        let totals = [
+            (allocated, "tensors"),
+            (pools, "free in private pools"),
+            (unused, "reserved by PyTorch, but unused"),
+        ];
+        match oom.breakdown {
+            Some(breakdown) => rows(f, &breakdown.parts())?,
+            None => rows(f, &totals)?,
+        }
         surroundings(f, oom)?;
     }
     list(f, "Also", &oom.notes)

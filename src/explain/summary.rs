@@ -5,7 +5,7 @@ use vramsim_core::Bytes;
 use super::log::Form;
 use super::oom::Oom;
 use super::run::{Device, Growth, Spike};
-use crate::job::RequestLog;
+use crate::job::{AllocatorKind, RequestLog};
 use crate::text::{counted, grouped};
 
 /// The verdict on a device, given the failure that matters most there.
@@ -166,6 +166,15 @@ pub(super) fn findings(device: &Device, verdict: &str) -> Vec<String> {
             grouped(event as u64)
         ));
     }
+    found.extend(noted_text(device));
+    found.extend(device.noted.doubts.iter().cloned());
+    if device.recording_cut_short && device.noted.written_at.as_deref() == Some("oom") {
+        found.push(
+            "The file was written at this failure, and not again: the process was killed or is \
+             still running. It may have caught the error."
+                .to_owned(),
+        );
+    }
     if device.starts_mid_run {
         found.push(
             "The history begins mid-run, so nothing is known of the job before that.".to_owned(),
@@ -178,6 +187,13 @@ pub(super) fn findings(device: &Device, verdict: &str) -> Vec<String> {
         );
     }
     found
+}
+
+fn noted_text(device: &Device) -> Option<String> {
+    let allocator = (device.allocator != AllocatorKind::Pytorch)
+        .then(|| format!("vramsim's allocator with {}", device.conf));
+    let parts: Vec<_> = device.noted.summary().into_iter().chain(allocator).collect();
+    (!parts.is_empty()).then(|| format!("Noted in the recording: {}.", parts.join(", ")))
 }
 
 fn steps_text(device: &Device) -> Option<String> {

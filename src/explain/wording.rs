@@ -5,6 +5,7 @@ use vramsim_core::Bytes;
 use super::cause::{Cause, Figures};
 use super::log::Form;
 use super::oom::Oom;
+use crate::job::AllocatorKind;
 use crate::text::grouped;
 
 pub(super) const NEED_LESS: &str = "Make the job need less: a smaller batch or input, activation \
@@ -141,7 +142,7 @@ fn incomplete(oom: &Oom) -> String {
 /// The largest kind of memory that PyTorch held in vain.
 fn waste(oom: &Oom) -> String {
     let Figures { unused, private_pools, .. } = oom.figures;
-    let Some(moment) = &oom.moment else {
+    let Some((parts, largest_free)) = oom.parts() else {
         return if is_in_pools(oom) {
             format!(
                 "{} was idle in private pools, such as those of CUDA graphs.",
@@ -154,8 +155,7 @@ fn waste(oom: &Oom) -> String {
             )
         };
     };
-    let parts = moment.breakdown;
-    let in_pieces = format!("was free, but in pieces of at most {}", Bytes(moment.largest_free));
+    let in_pieces = format!("was free, but in pieces of at most {}", Bytes(largest_free));
     let kinds = [
         (parts.pinned, in_pieces.as_str()),
         (parts.other_streams, "was free, but in segments that only other streams can use"),
@@ -214,11 +214,25 @@ fn advice_for(cause: Cause, oom: &Oom) -> String {
             "No setting can help. Check the shapes at the line that failed: look for an \
             unintended broadcast or a very long input, or do the work in chunks."
         }
+        (Cause::Full | Cause::Fragmentation, _) if oom.allocator == AllocatorKind::Guard => {
+            "Run without guard_blocks:True, which gives each block at least 2 MiB of its own, or hunt \
+            the bug with a smaller batch."
+        }
         (Cause::Full, _) if oom.also.contains(&Cause::Fragmentation) => NEED_LESS,
         (Cause::Full, _) => return format!("No allocator setting can help. {NEED_LESS}"),
         (Cause::Fragmentation, _) if is_in_pools(oom) => {
             "Capture fewer or smaller CUDA graphs, or let them \
             share one pool. A pool's memory serves nothing else while its graph lives."
+        }
+        (Cause::Fragmentation, _) if oom.allocator == AllocatorKind::Compact => {
+            return format!(
+                "No allocator setting is likely to help: backend:compact has used every idle page, and \
+                 the rest shares its pages with blocks in use. {NEED_LESS}"
+            );
+        }
+        (Cause::Fragmentation, _) if oom.allocator == AllocatorKind::VramsimNative => {
+            "Set VRAMSIM_ALLOC_CONF=backend:compact before the job starts. It moves idle pages to \
+            where they are needed."
         }
         (Cause::Fragmentation, _) if oom.predates_expandable => {
             return format!(

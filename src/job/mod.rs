@@ -2,18 +2,20 @@
 
 mod card;
 mod cut;
+mod noted;
 pub(crate) mod request_log;
 mod size;
 
 pub use card::{Card, UnknownCard};
 pub use cut::Cut;
+pub use noted::{AllocatorKind, Noted};
 use rayon::prelude::*;
 pub(crate) use request_log::RequestLog;
 use request_log::with_segments;
 use serde::Serialize;
 pub use size::{Size, SizeSource};
 use vramsim_core::{Action, DeviceId, Settings, TorchVersion};
-use vramsim_sim::replay::{self, Options, Replay, ReplayError, Step};
+use vramsim_sim::replay::{self, Replay, ReplayError, Step};
 use vramsim_traces::Snapshot;
 
 use crate::text::{Printable, grouped};
@@ -48,8 +50,8 @@ pub enum JobError {
     },
     /// There are segments at most, and no requests to run.
     #[error(
-        "there is no history to run; call torch.cuda.memory._record_memory_history() before the \
-         job allocates, and torch.cuda.memory._dump_snapshot(\"run.pickle\") after it ends or fails"
+        "there is no history to run; run the job inside `with vramsim.record(\"run.pickle\"):`, or \
+         call torch.cuda.memory._record_memory_history() before it allocates"
     )]
     NoHistory,
     /// The chosen device has no data.
@@ -97,7 +99,9 @@ pub struct Run<'a> {
     /// The recorded settings string, less the keys that are unknown here.
     pub(crate) conf: String,
     pub(crate) settings: Settings,
-    /// The size that the recording shows.
+    pub(crate) allocator: AllocatorKind,
+    pub(crate) noted: Noted,
+    /// The size that the recording notes or shows.
     pub(crate) size: Size,
     /// Set if the recording ends in an OOM.
     pub(crate) cut: Option<Cut>,
@@ -152,11 +156,8 @@ impl<'a> Run<'a> {
         let (place, snapshot) =
             (Place { rank: rank.name.clone(), device: device.0 }, &rank.snapshot);
         let unreadable = |cause| JobError::Unreadable { place: place.clone(), cause };
-        let mut options = Options::default();
-        options.torch_version = version;
-        let Some(replay) = replay::replay(snapshot, device, &options).map_err(unreadable)? else {
-            return Ok(None);
-        };
+        let (noted, replay) = Noted::replay(snapshot, device, version).map_err(unreadable)?;
+        let (Some(replay), version) = (replay, noted.rules) else { return Ok(None) };
         let (settings, unknown) = replay::recorded_settings_under(snapshot, version);
         let settings =
             settings.map_err(|error| unreadable(ReplayError::RecordedSettings(error)))?;
@@ -165,7 +166,9 @@ impl<'a> Run<'a> {
         let is_known = |item: &String| !unknown.iter().any(|key| key == key_of(item));
         let conf = items_of(&recorded).into_iter().filter(is_known).collect::<Vec<_>>().join(",");
         Ok(Some(Self {
-            size: Size::shown_by(&replay.inferred),
+            size: Size::of_recording(&noted, &replay.inferred),
+            allocator: AllocatorKind::of(snapshot, &settings),
+            noted,
             cut: RequestLog::of(snapshot).map_or_else(|| Cut::find(&replay.program), |log| log.cut),
             settings: settings.with_torch_version(version),
             place,

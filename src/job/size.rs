@@ -4,9 +4,9 @@ use std::fmt;
 
 use serde::Serialize;
 use vramsim_core::Settings;
-use vramsim_sim::replay::{BoundKind, Inferred};
+use vramsim_sim::replay::{Bound, BoundKind, Inferred};
 
-use super::Card;
+use super::{Card, Noted};
 use crate::text::Mebibytes;
 
 /// The bounds on reserved memory. The default has none.
@@ -21,6 +21,9 @@ pub struct Size {
     pub source: SizeSource,
     /// The card that was named.
     pub card: Option<Card>,
+    /// All of the device's memory, if the recording notes it. A fraction is a share of this.
+    #[serde(skip)]
+    total: Option<u64>,
 }
 
 /// Where a size comes from.
@@ -35,34 +38,46 @@ pub enum SizeSource {
     Given,
     /// It is the least that the recording allows.
     Recording,
+    /// The recording notes it.
+    Noted,
 }
 
 impl Size {
     /// A size that the user gave, if either figure is there.
     pub fn given(capacity: Option<u64>, limit: Option<u64>) -> Option<Self> {
-        capacity.or(limit).map(|_| Self { capacity, limit, source: SizeSource::Given, card: None })
+        let size = Self { capacity, limit, source: SizeSource::Given, ..Self::default() };
+        capacity.or(limit).map(|_| size)
     }
 
     /// A card, less the allowance for memory outside the allocator.
     pub fn of_card(card: Card, limit: Option<u64>) -> Self {
         let capacity = Some(card.total - card.allowance);
-        Self { capacity, limit, source: SizeSource::Given, card: Some(card) }
+        Self { capacity, limit, source: SizeSource::Given, card: Some(card), total: None }
     }
 
-    /// The low end of each interval, so that what fits here fitted in the recorded run too.
-    pub(crate) fn shown_by(inferred: &Inferred) -> Self {
+    /// The noted figures. For what they leave open, the low end of the interval that the events
+    /// allow, so that what fits here fitted in the recorded run too.
+    pub(crate) fn of_recording(noted: &Noted, inferred: &Inferred) -> Self {
+        let noted_bytes = noted.capacity.into_iter().chain(noted.limit).min();
+        let is_open = |bound: &&Bound| match bound.kind {
+            BoundKind::Capacity => noted.capacity.is_none(),
+            BoundKind::Limit => noted.limit.is_none(),
+            _ => noted.limit.is_none() && noted_bytes.is_none_or(|it| it > *bound.bytes.end()),
+        };
         let low = |is_capacity: bool| {
-            let mut bounds = inferred.bounds.iter();
+            let mut bounds = inferred.bounds.iter().filter(is_open);
             let bound = bounds.find(|bound| (bound.kind == BoundKind::Capacity) == is_capacity);
             bound.map(|bound| *bound.bytes.start()).filter(|&low_bytes| low_bytes > 0)
         };
-        let shown = Self::given(low(true), low(false));
-        shown.map_or_else(Self::default, |size| Self { source: SizeSource::Recording, ..size })
+        let (capacity, limit) = (low(true), low(false));
+        let source = capacity.or(limit).map_or(SizeSource::Noted, |_| SizeSource::Recording);
+        let size = Self::given(noted.capacity.or(capacity), noted.limit.or(limit));
+        size.map_or_else(Self::default, |size| Self { source, total: noted.total, ..size })
     }
 
     /// The same, with the limit that a fraction among the settings gives if none is set.
     pub(crate) fn under(self, settings: &Settings) -> Self {
-        let total_bytes = self.card.map(|card| card.total).or(self.capacity);
+        let total_bytes = self.card.map(|card| card.total).or(self.total).or(self.capacity);
         let fraction = settings.memory_fraction().filter(|&fraction| fraction < 1.0);
         let of_total =
             fraction.zip(total_bytes).map(|(share, bytes)| (share * bytes as f64) as u64);
@@ -79,7 +94,7 @@ impl Size {
         let is_limit = self.limit.is_some();
         let (capacity, limit) =
             (Some(size_bytes).filter(|_| !is_limit), self.limit.map(|_| size_bytes));
-        Self { capacity, limit, source: SizeSource::Given, card: None }
+        Self { capacity, limit, source: SizeSource::Given, ..Self::default() }
     }
 }
 
@@ -99,6 +114,7 @@ impl fmt::Display for Size {
         match self.source {
             SizeSource::Unlimited => f.write_str("unlimited memory"),
             SizeSource::Given => f.write_str(&parts.join(" and ")),
+            SizeSource::Noted => write!(f, "{} (noted in the recording)", parts.join(" and ")),
             SizeSource::Recording => {
                 write!(f, "{} (the least that the recording allows)", parts.join(" and "))
             }

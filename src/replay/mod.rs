@@ -10,8 +10,8 @@ use vramsim_sim::replay as sim;
 pub use vramsim_sim::replay::{Options, ReplayError};
 use vramsim_traces::Snapshot;
 
-use crate::job::Size;
 use crate::job::request_log::laid_out;
+use crate::job::{Noted, Size};
 
 /// The answer of `vramsim replay`.
 #[derive(Clone, Debug, Serialize)]
@@ -36,6 +36,9 @@ pub struct DeviceReport {
     pub device: u32,
     /// The length of its history; 0 if that holds nothing to replay.
     pub events: usize,
+    /// Whether our allocator's decisions were held against the recorded ones. They are not for an
+    /// RMM log, or a history that was recorded under `compact`.
+    pub compared: bool,
     /// Whether nothing diverged.
     pub exact: bool,
     /// Where our allocator first differed from PyTorch's.
@@ -45,6 +48,11 @@ pub struct DeviceReport {
     pub memory_stats: BTreeMap<String, i64>,
     /// What the snapshot does not say.
     pub inferred: Inferred,
+    /// What it notes, which is used unless a flag is given.
+    pub noted: Noted,
+    /// The peak in a history that is not compared.
+    #[serde(skip)]
+    recorded_peak_bytes: u64,
 }
 
 /// The first place where our allocator and the recording differ.
@@ -183,6 +191,9 @@ impl DeviceReport {
         Ok(Self {
             device: device.0,
             events: log.history(device).len(),
+            compared: false,
+            noted: Noted::default(),
+            recorded_peak_bytes: 0,
             exact: true,
             first_divergence: None,
             memory_stats: result.stats.to_torch_keys(),
@@ -194,10 +205,14 @@ impl DeviceReport {
         if snapshot.is_request_log {
             return Self::of_request_log(snapshot, device, options);
         }
-        let Some(replay) = sim::replay(snapshot, device, options)? else {
+        let (noted, replay) = replay_with_notes(snapshot, device, options)?;
+        let Some(replay) = replay else {
             return Ok(Self {
                 device: device.0,
                 events: 0,
+                compared: false,
+                noted,
+                recorded_peak_bytes: 0,
                 exact: true,
                 first_divergence: None,
                 memory_stats: current_stats(&snapshot.segments_of(device).collect::<Vec<_>>()),
@@ -207,12 +222,30 @@ impl DeviceReport {
         Ok(Self {
             device: device.0,
             events: replay.events,
+            compared: replay.is_compared,
+            noted,
+            recorded_peak_bytes: replay.recorded_peak_bytes,
             exact: replay.first_divergence.is_none(),
             first_divergence: replay.first_divergence.map(|at| Divergence::new(snapshot, at)),
             memory_stats: replay.stats.to_torch_keys(),
             inferred: replay.inferred.into(),
         })
     }
+}
+
+/// The notes are judged without the flags, so that a wrong flag is not blamed on them.
+fn replay_with_notes(
+    snapshot: &Snapshot,
+    device: DeviceId,
+    flags: &Options,
+) -> Result<(Noted, Option<sim::Replay>), ReplayError> {
+    let judge = || Noted::replay(snapshot, device, flags.torch_version);
+    if flags.settings.is_none() && flags.capacity_bytes.or(flags.limit_bytes).is_none() {
+        return judge();
+    }
+    let judged = snapshot.recorder_note("format").and_then(|_| judge().ok());
+    let noted = judged.map_or_else(|| Noted::read(snapshot, device), |(noted, _)| noted);
+    sim::replay(snapshot, device, &noted.fill(flags)).map(|replay| (noted, replay))
 }
 
 fn current_stats(segments: &[&SegmentInfo]) -> BTreeMap<String, i64> {

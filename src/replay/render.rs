@@ -5,11 +5,12 @@ use std::fmt::{self, Display, Formatter};
 use vramsim_core::{Bytes, Stream};
 
 use super::{Bound, DeviceReport, Divergence, Frame, Inferred, Observation, Report};
-use crate::text::{Printable, counted, grouped};
+use crate::job::Noted;
+use crate::text::{Mebibytes, Printable, counted, grouped};
 
 const HOW_TO_RECORD: &str = "\
-To record a history, call torch.cuda.memory._record_memory_history() before the job allocates,
-and torch.cuda.memory._dump_snapshot(\"run.pickle\") after it ends or fails.";
+To record a history, run the job inside `with vramsim.record(\"run.pickle\"):`, or call
+torch.cuda.memory._record_memory_history() before it allocates.";
 const MAX_FRAMES: usize = 12;
 const MAX_LISTED_EVENTS: usize = 4;
 const MIB: u64 = 1 << 20;
@@ -67,10 +68,17 @@ impl Display for DeviceReport {
         write!(f, "Device {}: ", self.device)?;
         if self.events == 0 {
             writeln!(f, "no history to replay. At dump time it held:\n")?;
-            return self.write_figures(f, "", "current");
+            return self.write_figures(f, "", "current").and_then(|()| self.write_notes(f));
         }
         let events = counted(self.events, "event");
         match &self.first_divergence {
+            None if !self.compared => writeln!(
+                f,
+                "not compared. Its {events} were recorded under backend:compact, whose choices\n\
+                 depend on old mappings that no snapshot holds. The other commands work from its requests.\n\n  \
+                 The recording peaks at {} reserved. Run afresh, its requests give:",
+                Bytes(self.recorded_peak_bytes)
+            )?,
             None => writeln!(
                 f,
                 "exact. Over {events}, every block address, segment and OOM is PyTorch's.\n"
@@ -89,13 +97,32 @@ impl Display for DeviceReport {
         self.write_figures(f, "peak ", "peak")?;
         row(f, "retries", grouped(self.stat("num_alloc_retries")))?;
         row(f, "OOMs", grouped(self.stat("num_ooms")))?;
-        write!(f, "\n  Inferred, since a snapshot does not record it:\n{}", self.inferred)
+        self.write_notes(f)?;
+        writeln!(f, "\n  Inferred, since a snapshot does not record it:")?;
+        self.inferred.write(f, &self.noted)
     }
 }
 
 impl DeviceReport {
     fn stat(&self, key: &str) -> u64 {
         self.memory_stats.get(key).map_or(0, |value| value.unsigned_abs())
+    }
+
+    fn write_notes(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let noted = &self.noted;
+        let size = |bytes: Option<u64>| bytes.map(|bytes| Mebibytes(bytes).to_string());
+        let facts = [
+            ("run on", noted.summary()),
+            ("capacity", size(noted.capacity)),
+            ("limit", size(noted.limit)),
+        ];
+        let facts = facts.into_iter().filter_map(|(label, text)| Some((label, text?)));
+        let doubts = noted.doubts.iter().map(|doubt| ("doubt", doubt.clone()));
+        for (index, (label, text)) in facts.chain(doubts).enumerate() {
+            f.write_str(if index == 0 { "\n  Noted in the recording:\n" } else { "" })?;
+            row(f, label, Printable(&text))?;
+        }
+        Ok(())
     }
 
     fn write_figures(&self, f: &mut Formatter<'_>, prefix: &str, field: &str) -> fmt::Result {
@@ -175,6 +202,20 @@ impl Display for Observation {
 
 impl Display for Inferred {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.write(f, &Noted::default())
+    }
+}
+
+impl Inferred {
+    /// Leaves out what the notes settle.
+    fn write(&self, f: &mut Formatter<'_>, noted: &Noted) -> fmt::Result {
+        let is_open = |bound: &&Bound| {
+            let sizes = [(noted.limit, "capacity"), (noted.capacity, "limit")];
+            !sizes.iter().any(|&(bytes, other_kind)| {
+                bound.kind != other_kind && bytes.is_some_and(|bytes| bytes <= bound.high)
+            })
+        };
+        let open: Vec<_> = self.bounds.iter().filter(is_open).collect();
         match &self.start {
             None => row(f, "start", "empty: the history is complete")?,
             Some(start) => {
@@ -193,11 +234,11 @@ impl Display for Inferred {
                 }
             }
         }
-        if self.bounds.is_empty() {
+        if self.bounds.is_empty() && noted.limit.or(noted.capacity).is_none() {
             row(f, "limit", "none was reached")?;
         }
-        self.bounds.iter().try_for_each(|bound| bound.fmt(f))?;
-        if let Some(calls) = self.extra_calls_if_unbounded.filter(|_| !self.bounds.is_empty()) {
+        open.iter().try_for_each(|bound| bound.fmt(f))?;
+        if let Some(calls) = self.extra_calls_if_unbounded.filter(|_| !open.is_empty()) {
             let calls = counted(calls, "more empty_cache call");
             row(f, "", format_args!("or else no limit, no retries and {calls}"))?;
         }

@@ -14,7 +14,7 @@ pub use shell::{Shell, UnknownShell};
 use space::Choice;
 use vramsim_core::{Backend, TorchVersion};
 
-use crate::job::{Cut, JobError, Place, Run, Size};
+use crate::job::{AllocatorKind, Cut, JobError, Place, Run, Size};
 use crate::whatif::world::World;
 use crate::whatif::{Doubt, caveats, settings_for};
 
@@ -33,7 +33,8 @@ pub struct Question {
     pub rules_out_expandable: bool,
     /// Leaves out `backend:cudaMallocAsync`.
     pub rules_out_driver_pool: bool,
-    /// The release that will run the job. Without it, only keys that 2.1 knows are tried.
+    /// The release that will run the job, in place of the noted one. With neither, only keys that
+    /// 2.1 knows are tried.
     pub torch_version: Option<TorchVersion>,
     /// The shell that the line to paste is for.
     pub shell: Shell,
@@ -75,7 +76,7 @@ pub struct DeviceReport {
     /// Best first, in an order that all devices share.
     pub candidates: Vec<Candidate>,
     /// What vramsim's own allocator would do, unless virtual memory is ruled out. It is not among
-    /// the candidates, since no setting gives it to PyTorch.
+    /// the candidates, since no setting gives it to PyTorch. `None` for a job that is on it already.
     pub compact: Option<Candidate>,
     /// What else limits the answer, in sentences.
     pub caveats: Vec<String>,
@@ -186,7 +187,7 @@ impl<'a> Search<'a> {
                 || self.runs.iter().all(|run| settings_for(run, &choice.conf_for(run)).is_ok());
             if is_new
                 && tried.len() + fresh.len() < most
-                && choice.is_allowed(self.question)
+                && choice.is_allowed(self.question, self.runs[0].allocator)
                 && is_valid()
             {
                 fresh.push(choice);
@@ -206,8 +207,10 @@ impl<'a> Search<'a> {
     /// Single settings first, and then the best of them together.
     fn run(&self) -> Result<Vec<Tried>, JobError> {
         let has_limit = self.runs.iter().all(|run| self.size_for(run).limit.is_some());
-        let mut first = vec![Choice::of(&self.runs[0].conf), Choice::default()];
-        first.extend(space::singles(has_limit, self.question.torch_version));
+        let noted = self.runs.iter().map(|run| run.noted.rules).min().flatten();
+        let mut first = vec![Choice::recorded_in(&self.runs[0]), Choice::default()];
+        first.extend(space::of_compact());
+        first.extend(space::singles(has_limit, self.question.torch_version.or(noted)));
         let mut tried = Vec::new();
         self.extend(&mut tried, first, self.most_choices - self.most_choices / 4)?;
         let mut best: Vec<&Choice> = Vec::new();
@@ -250,7 +253,8 @@ impl Report {
         });
         let conf = devices[0].best().conf.clone();
         let fits = devices.iter().all(|device| device.best().fits);
-        Ok(Self { command: question.shell.command(&conf), conf, fits, devices })
+        let command = question.shell.command_for(runs[0].allocator, &conf);
+        Ok(Self { command, conf, fits, devices })
     }
 }
 
@@ -260,11 +264,12 @@ impl DeviceReport {
         run: &Run<'_>,
         candidates: Vec<Candidate>,
     ) -> Result<Self, JobError> {
-        let own = Choice::of(&run.conf).conf_for(run);
+        let own = Choice::recorded_in(run).conf_for(run);
         let recorded = candidates.iter().find(|candidate| candidate.conf == own).cloned();
         let world = World::new(run, run.settings.clone(), search.size_for(run));
-        let has_pages = !search.question.rules_out_expandable;
-        let compact = has_pages.then(|| search.candidate(run, "backend:compact".to_owned()));
+        let is_news =
+            !search.question.rules_out_expandable && run.allocator == AllocatorKind::Pytorch;
+        let compact = is_news.then(|| search.candidate(run, space::COMPACT.to_owned()));
         Ok(Self {
             place: run.place.clone(),
             size: world.size,
@@ -279,7 +284,7 @@ impl DeviceReport {
         })
     }
 
-    /// The first candidate. There always is one, since no settings are always allowed.
+    /// The first candidate. There always is one, since the default settings are always allowed.
     pub fn best(&self) -> &Candidate {
         self.candidates.first().unwrap_or(&self.recorded)
     }

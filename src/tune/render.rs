@@ -42,7 +42,7 @@ impl Display for Report {
             writeln!(
                 f,
                 "\nvramsim's own allocator, backend:compact, would need {needs} and peak at {peak} (fits: {}).\n\
-                 It is not a PyTorch setting: it runs from Rust.",
+                 It is not a PyTorch setting: call vramsim.install() before the job uses CUDA.",
                 compact.verdict()
             )?;
         }

@@ -1,9 +1,8 @@
-//! The line that sets PyTorch's settings, in each shell.
+//! The line that sets an allocator's settings, in each shell.
 
 use std::str::FromStr;
 
-/// This name works in every release, and wins over `PYTORCH_ALLOC_CONF` where both are set.
-const VARIABLE: &str = "PYTORCH_CUDA_ALLOC_CONF";
+use crate::job::AllocatorKind;
 
 /// A way to set an environment variable.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,6 +49,11 @@ impl FromStr for Shell {
 impl Shell {
     /// The line that makes `conf` the settings.
     pub fn command(self, conf: &str) -> String {
+        self.command_for(AllocatorKind::Pytorch, conf)
+    }
+
+    pub(crate) fn command_for(self, allocator: AllocatorKind, conf: &str) -> String {
+        let variable = allocator.variable();
         // Recorded keys are carried over, and PyTorch ignores whatever follows a number.
         let is_safe = |character: &char| {
             character.is_ascii_alphanumeric() || "_:,.[]>+-".contains(*character)
@@ -58,13 +62,13 @@ impl Shell {
         let needs_quotes = conf.is_empty() || conf.contains(['[', ']', '>']);
         let word = if needs_quotes { format!("'{conf}'") } else { conf.clone() };
         match self {
-            Self::Posix => format!("export {VARIABLE}={word}"),
-            Self::Fish => format!("set -gx {VARIABLE} {word}"),
-            Self::Csh => format!("setenv {VARIABLE} {word}"),
-            Self::PowerShell => format!("$env:{VARIABLE} = '{conf}'"),
-            Self::Cmd => format!("set \"{VARIABLE}={conf}\""),
+            Self::Posix => format!("export {variable}={word}"),
+            Self::Fish => format!("set -gx {variable} {word}"),
+            Self::Csh => format!("setenv {variable} {word}"),
+            Self::PowerShell => format!("$env:{variable} = '{conf}'"),
+            Self::Cmd => format!("set \"{variable}={conf}\""),
             Self::Python => {
-                format!("os.environ[\"{VARIABLE}\"] = \"{conf}\"  # before import torch")
+                format!("os.environ[\"{variable}\"] = \"{conf}\"  # before import torch")
             }
         }
     }

@@ -3,10 +3,10 @@
 use vramsim_core::{Backend, Settings, TorchVersion};
 
 use super::Question;
-use crate::job::{Run, items_of, key_of};
+use crate::job::{AllocatorKind, Run, items_of, key_of};
 
 /// The keys that the search sets. Any other recorded key is carried over as it is.
-const TUNED: [&str; 7] = [
+const TUNED: [&str; 9] = [
     "backend",
     "expandable_segments",
     "max_split_size_mb",
@@ -14,8 +14,12 @@ const TUNED: [&str; 7] = [
     "roundup_power2_divisions",
     "garbage_collection_threshold",
     "large_segment_size_mb",
+    "slack_fraction",
+    "guard_blocks",
 ];
 pub(super) const EXPANDABLE: &str = "expandable_segments:True";
+pub(super) const COMPACT: &str = "backend:compact";
+const NATIVE: &str = "backend:native";
 
 /// A candidate: the tuned items, in the order of [`TUNED`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,6 +28,13 @@ pub(super) struct Choice(Vec<String>);
 impl Choice {
     pub fn of(conf: &str) -> Self {
         Self::default().and(&Self(items_of(conf)))
+    }
+
+    /// The recorded one. Under vramsim's allocator, `backend:native` goes without saying here.
+    pub fn recorded_in(run: &Run<'_>) -> Self {
+        let mut choice = Self::of(&run.conf);
+        choice.0.retain(|item| item != NATIVE || run.allocator == AllocatorKind::Pytorch);
+        choice
     }
 
     /// Both, with the other's value where they share a key.
@@ -44,24 +55,39 @@ impl Choice {
     /// The whole string for a run.
     pub fn conf_for(&self, run: &Run<'_>) -> String {
         let kept = items_of(&run.conf).into_iter().filter(|item| !TUNED.contains(&key_of(item)));
-        self.0.iter().cloned().chain(kept).collect::<Vec<_>>().join(",")
+        // `vramsim.install()` takes `compact` unless it is told otherwise.
+        let needs_backend = run.allocator != AllocatorKind::Pytorch && self.combines();
+        let backend = needs_backend.then(|| NATIVE.to_owned());
+        backend.into_iter().chain(self.0.clone()).chain(kept).collect::<Vec<_>>().join(",")
     }
 
-    pub fn is_allowed(&self, question: &Question) -> bool {
+    pub fn is_allowed(&self, question: &Question, allocator: AllocatorKind) -> bool {
         Settings::parse(&self.0.join(",")).is_ok_and(|settings| {
             let maps_pages = settings.expandable_segments();
             let is_pooled = settings.backend() == Backend::CudaMallocAsync;
-            settings.backend().is_in_pytorch()
+            let is_at_hand = match (allocator, settings.backend()) {
+                (AllocatorKind::Pytorch, backend) => backend.is_in_pytorch(),
+                (AllocatorKind::VramsimNative, Backend::Compact) => !question.rules_out_expandable,
+                (AllocatorKind::VramsimNative, backend) => backend == Backend::Native,
+                (_, backend) => backend == Backend::Compact,
+            };
+            is_at_hand
                 && !(maps_pages && question.rules_out_expandable
                     || is_pooled && question.rules_out_driver_pool)
         })
     }
 }
 
+/// What a job on vramsim's allocator can try beside PyTorch's settings, or in their place.
+pub(super) fn of_compact() -> Vec<Choice> {
+    let changes = ["", "slack_fraction:0", "slack_fraction:0.1", "roundup_power2_divisions:16"];
+    changes.map(|change| Choice::of(COMPACT).and(&Choice::of(change))).into()
+}
+
 /// Single changes from no settings, the likeliest to help first.
 pub(super) fn singles(has_limit: bool, version: Option<TorchVersion>) -> Vec<Choice> {
     let collection = |share| has_limit.then(|| format!("garbage_collection_threshold:{share}"));
-    // No snapshot names its release, and an older one aborts on this key.
+    // PyTorch's own snapshots do not name their release, and an older one aborts on this key.
     let is_new = version.is_some_and(|version| version >= TorchVersion::new(2, 11));
     let segment = |mib| is_new.then(|| format!("large_segment_size_mb:{mib}"));
     let split = |mib| Some(format!("max_split_size_mb:{mib}"));

@@ -15,7 +15,7 @@ use vramsim_core::{Backend, Settings};
 use vramsim_traces::Snapshot;
 use world::World;
 
-use crate::job::{Cut, JobError, Place, RequestLog, Run, Size, SizeSource};
+use crate::job::{AllocatorKind, Cut, JobError, Place, RequestLog, Run, Size, SizeSource};
 
 /// The most placements and timings that are tried.
 const MOST_TRIALS: usize = 25;
@@ -98,7 +98,10 @@ pub struct DeviceReport {
 /// Reads a settings string for a run. PyTorch's keys must be ones that its release knows.
 pub(crate) fn settings_for(run: &Run<'_>, conf: &str) -> Result<Settings, JobError> {
     let version = run.settings.torch_version();
-    let ours = Settings::parse(conf).ok().filter(|settings| !settings.backend().is_in_pytorch());
+    let is_ours = |settings: &Settings| {
+        !settings.backend().is_in_pytorch() || run.allocator != AllocatorKind::Pytorch
+    };
+    let ours = Settings::parse(conf).ok().filter(is_ours);
     let parsed = ours.map_or_else(|| Settings::parse_as_torch(conf, version), Ok);
     let parsed = parsed.map_err(|error| JobError::BadQuestion(error.to_string()))?;
     Ok(parsed.with_torch_version(version))
@@ -202,7 +205,7 @@ impl DeviceReport {
                 false => world.unbounded()?.stats.requested_bytes.all.peak,
             },
             request_log: RequestLog::of(run.snapshot).is_some(),
-            recorded_peak_reserved: run.replay.stats.reserved_bytes.all.peak,
+            recorded_peak_reserved: run.replay.recorded_peak_bytes,
             trials: outcomes.count(),
             fitting_trials: outcomes.fitting(),
             first_failure: typical.first_failure,
@@ -256,11 +259,16 @@ pub(crate) fn caveats(world: &World<'_>) -> Vec<String> {
             "The driver places blocks under cudaMallocAsync, so this is an estimate, typically within 10%.",
         ),
         (
-            !settings.backend().is_in_pytorch(),
-            "This back end is vramsim's own: PyTorch does not have it.",
+            is_compact && world.run.allocator == AllocatorKind::Pytorch,
+            "This back end is vramsim's own: PyTorch gets it from vramsim.install(), and not from a setting.",
+        ),
+        (
+            !is_compact && world.run.allocator.is_compact(),
+            "The job was recorded under backend:compact. This is what PyTorch's rules would do with its requests.",
         ),
     ];
-    all.into_iter().filter(|&(holds, _)| holds).map(|(_, text)| text.to_owned()).collect()
+    let caveats = all.into_iter().filter(|&(holds, _)| holds).map(|(_, text)| text.to_owned());
+    caveats.chain(world.run.noted.doubts.clone()).collect()
 }
 
 /// Whether a large block is freed with no request in between and the cache is then emptied, as

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{DeviceReport, Report};
+use crate::job::SizeSource;
 use crate::text::{Mebibytes, Printable, counted, duration, grouped, write_sections};
 
 impl Display for Report {
@@ -57,7 +58,11 @@ impl DeviceReport {
 
     fn write_verdict(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let peak_bytes = self.stat("reserved_bytes.all.peak");
-        let Some(bound) = self.size.bound_bytes().map(Mebibytes) else {
+        let bound = self.size.bound_bytes().map(Mebibytes);
+        // Nobody asked about the size, and the job had room, so the peak is the news.
+        if bound.is_none()
+            || self.size.source == SizeSource::Noted && self.fits && self.cut.is_none()
+        {
             let change = peak_bytes as f64 / self.recorded_peak_reserved.max(1) as f64 - 1.0;
             let baseline =
                 if self.request_log { "a run with default settings" } else { "the recording" };
@@ -66,6 +71,8 @@ impl DeviceReport {
                 percent => format!("{percent:+.1}% against {baseline}"),
             };
             writeln!(f, "It would reserve {} at its peak, {against}.", Mebibytes(peak_bytes))?;
+        }
+        let Some(bound) = bound else {
             return writeln!(f, "To see whether it fits a card, add --gpu, --capacity or --limit.");
         };
         if let Some(why) = self.doubt.survival.as_ref().filter(|_| !self.fits) {

@@ -46,11 +46,12 @@ impl<'a> World<'a> {
         let kind = |settings: &Settings| (settings.backend(), settings.expandable_segments());
         let mut trial = Trial::new(self.settings.clone());
         (trial.capacity_bytes, trial.limit_bytes, trial.seed) = (size.capacity, size.limit, seed);
-        trial.addresses_from = (seed == 0 && self.is_recorded_allocator())
+        let is_compared = self.run.replay.is_compared;
+        trial.addresses_from = (seed == 0 && is_compared && self.is_recorded_allocator())
             .then(|| self.run.snapshot.history(self.run.device));
         // Packing the first blocks afresh would flatter any setting, so it is done only if it must be.
         trial.keeps_start_layout =
-            kind(&self.settings) == kind(&self.run.settings) && !self.is_edited;
+            kind(&self.settings) == kind(&self.run.settings) && is_compared && !self.is_edited;
         trial
     }
 

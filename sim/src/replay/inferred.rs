@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use vramsim_core::{BlockState, TorchVersion};
 
 use super::infer::Inference;
-use super::program::Step;
+use super::program::{Program, Step};
 
 /// What kept the allocator from growing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,14 +82,20 @@ pub struct Inferred {
 impl Inferred {
     /// `limits` are those under which the program gives the same events.
     pub(super) fn new(inference: &Inference, limits: RangeInclusive<u64>, peak_bytes: u64) -> Self {
-        let program = &inference.program;
-        let mut inferred = Self {
-            start: start_state(inference),
+        Self {
             bounds: bounds(inference, limits, peak_bytes),
             extra_calls_if_unbounded: inference.extra_calls_if_unbounded.filter(|&calls| calls > 0),
-            no_split_pools: program.no_split_pools.len(),
             torch_version: Some(inference.version)
                 .filter(|&version| version != TorchVersion::DEFAULT),
+            ..Self::of_program(&inference.program, inference.first)
+        }
+    }
+
+    /// The start and the calls.
+    pub(super) fn of_program(program: &Program, cut_events: usize) -> Self {
+        let mut inferred = Self {
+            start: start_state(program, cut_events),
+            no_split_pools: program.no_split_pools.len(),
             ..Self::default()
         };
         let (mut held, mut was_polled) = (BTreeSet::new(), false);
@@ -118,8 +124,8 @@ impl Inferred {
     }
 }
 
-fn start_state(inference: &Inference) -> Option<StartState> {
-    let segments = &inference.program.start;
+fn start_state(program: &Program, cut_events: usize) -> Option<StartState> {
+    let segments = &program.start;
     let runs = || segments.iter().flat_map(|segment| &segment.layout.runs);
     let in_use =
         || runs().flat_map(|run| &run.blocks).filter(|block| block.state != BlockState::Free);
@@ -128,7 +134,7 @@ fn start_state(inference: &Inference) -> Option<StartState> {
         reserved_bytes: runs().map(|run| run.size_bytes).sum(),
         blocks: in_use().count(),
         active_bytes: in_use().map(|block| block.size_bytes).sum(),
-        cut_events: inference.first,
+        cut_events,
     })
 }
 

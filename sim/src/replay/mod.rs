@@ -7,6 +7,7 @@
 //! inference cannot explain away a wrong one. Where none is given and inference had nothing to
 //! choose, its own pass was already that run, and stands for it.
 
+mod books;
 mod compare;
 mod error;
 mod infer;
@@ -17,6 +18,7 @@ mod recording;
 mod runner;
 mod script;
 mod trial;
+mod uncompared;
 
 use std::ops::RangeInclusive;
 
@@ -31,8 +33,8 @@ use recording::Recording;
 use runner::DEVICE;
 use script::Script;
 pub use trial::{Trial, TrialResult};
-use vramsim_core::{Action, DeviceId, Settings, SettingsError, Stats, TorchVersion};
-use vramsim_traces::{RecordedSettings, Snapshot};
+use vramsim_core::{Action, Backend, DeviceId, Settings, SettingsError, Stats, TorchVersion};
+use vramsim_traces::{Note, RecordedSettings, Snapshot};
 
 /// Fetching events takes a lock, so they are compared in batches.
 const STEPS_PER_COMPARISON: usize = 128;
@@ -57,15 +59,40 @@ pub struct Options {
 pub struct Replay {
     /// The length of the recorded history.
     pub events: usize,
+    /// Whether the allocator's decisions were held against the recording's. Under `compact` they
+    /// are not, and only the requests are run.
+    pub is_compared: bool,
     /// Where our allocator first differed from PyTorch's; `None` if it never did.
     pub first_divergence: Option<Divergence>,
     /// Our allocator's statistics at the end. The program runs on past a divergence.
     pub stats: Stats,
+    /// The most that was reserved: the history's own figure if nothing was compared, else ours.
+    pub recorded_peak_bytes: u64,
+    /// The memory behind a segment event is its size rounded up to this. It is 1 but in guard mode.
+    pub segment_step_bytes: u64,
     /// What the snapshot did not say.
     pub inferred: Inferred,
     /// The requests and calls that were run.
     pub program: Program,
-    script: Script,
+    source: Source,
+}
+
+/// Where the states at chosen events come from.
+#[derive(Clone, Debug)]
+enum Source {
+    Played(Box<Script>),
+    Recorded(Box<uncompared::History>),
+}
+
+/// The settings of vramsim's allocator, if the snapshot notes that PyTorch ran on it.
+pub fn installed_conf(snapshot: &Snapshot) -> Option<&str> {
+    let Note::Text(conf) = snapshot.recorder_note("vramsim_conf")? else { return None };
+    // A later vramsim may have more keys.
+    let is_sound = match Settings::parse(conf) {
+        Err(SettingsError::UnknownKey { .. }) => conf.contains("backend:"),
+        parsed => parsed.is_ok(),
+    };
+    is_sound.then_some(conf)
 }
 
 /// The settings string that a snapshot records. Files from before PyTorch 2.3 record none, and
@@ -76,7 +103,8 @@ pub fn recorded_conf(snapshot: &Snapshot) -> String {
             || snapshot.histories.iter().flatten().any(|event| event.action == Action::SegmentMap)
     };
     let shown = || if is_expandable() { "expandable_segments:True" } else { "" }.to_owned();
-    snapshot.settings.as_ref().map_or_else(shown, RecordedSettings::conf)
+    let pytorchs = || snapshot.settings.as_ref().map_or_else(shown, RecordedSettings::conf);
+    installed_conf(snapshot).map_or_else(pytorchs, str::to_owned)
 }
 
 /// The recorded settings, and the keys that were left out because only a newer PyTorch knows them.
@@ -120,6 +148,9 @@ pub fn replay(
     }
     let (recorded, _) = recorded_settings_under(snapshot, options.torch_version);
     let recorded = recorded.map_err(ReplayError::RecordedSettings);
+    if let Some(settings) = recorded.as_ref().ok().filter(|it| it.backend() == Backend::Compact) {
+        return uncompared::read(&recording, settings, options).map(Some);
+    }
     let as_recorded = recorded.clone().and_then(|settings| infer(&recording, &settings, options));
     let (settings, inference) = match (&options.settings, as_recorded) {
         (None, inference) => (recorded?, inference?),
@@ -153,11 +184,14 @@ fn run(
     };
     Ok(Replay {
         events: recording.events.len(),
+        is_compared: true,
         first_divergence,
+        recorded_peak_bytes: stats.reserved_bytes.all.peak,
+        segment_step_bytes: 1,
         inferred: Inferred::new(&inference, limits, stats.reserved_bytes.all.peak),
         stats,
         program: inference.program,
-        script,
+        source: Source::Played(Box::new(script)),
     })
 }
 

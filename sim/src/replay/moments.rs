@@ -6,9 +6,10 @@ use rustc_hash::FxHashMap;
 use vramsim_core::{Action, PoolId, SegmentInfo, Settings};
 
 use super::runner::DEVICE;
-use super::{Replay, ReplayError, Step};
+use super::{Replay, ReplayError, Source, Step};
 
 /// Our allocator's state just after one recorded event. It is PyTorch's up to the first divergence.
+/// Of a history that is not compared, it is the recorded state.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Moment<'a> {
@@ -20,7 +21,7 @@ pub struct Moment<'a> {
     pub pool: PoolId,
     /// The settings in force.
     pub settings: Settings,
-    requests: &'a FxHashMap<u64, usize>,
+    pub(super) requests: &'a FxHashMap<u64, usize>,
 }
 
 impl Moment<'_> {
@@ -37,7 +38,10 @@ impl Replay {
         events: &BTreeSet<usize>,
         mut visit: impl FnMut(Moment<'_>),
     ) -> Result<(), ReplayError> {
-        let mut player = self.script.start(&self.program)?;
+        let mut player = match &self.source {
+            Source::Played(script) => script.start(&self.program)?,
+            Source::Recorded(history) => return history.visit(events, visit),
+        };
         let mut entries = self.program.entries.iter().peekable();
         let (mut requests, mut pools) = (FxHashMap::default(), Vec::new());
         for &event in events {

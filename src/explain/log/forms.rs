@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use vramsim_core::Bytes;
 
-use super::{Form, Message};
+use super::{Form, Message, ours};
 use crate::explain::cause::Figures;
 
 /// Room for a list of a hundred processes.
@@ -14,13 +14,14 @@ const UNKNOWN_BYTES: u64 = 1 << 62;
 /// How far apart two phrases of one message's opening can be.
 const OPENING_BYTES: usize = 160;
 
-const OPENINGS: [(&str, Form); 24] = [
+const OPENINGS: [(&str, Form); 25] = [
     ("cudaoutofmemory", Form::Native),
     ("hipoutofmemory", Form::Native),
     ("xpuoutofmemory", Form::Native),
     ("npuoutofmemory", Form::Native),
     ("musaoutofmemory", Form::Native),
     ("triedtoallocate", Form::Native),
+    (ours::OPENING, Form::Native),
     ("allocationondevice", Form::Async),
     ("failedwithoomondevice", Form::Warning),
     ("mpsbackendoutofmemory", Form::Metal),
@@ -90,6 +91,7 @@ fn is_opening(phrase: &str, before: &str, after: &str) -> bool {
         "triedtoallocate" => leading_size(after).is_some_and(|(_, rest)| {
             rest.trim_start_matches(['.', '(']).starts_with("gpu") || rest.len() <= 1
         }),
+        ours::OPENING => !ours::follows_pytorchs_words(before),
         "outofmemoryerror:" => ["torch.", "torch.cuda."].iter().any(|module| {
             before.strip_suffix(module).is_some_and(|before| !before.ends_with("except"))
         }),
@@ -107,7 +109,7 @@ fn is_opening(phrase: &str, before: &str, after: &str) -> bool {
 fn read(form: Form, text: &str) -> Message {
     let text = Text(text);
     let mut notes = Vec::new();
-    let figures = match form {
+    let mut figures = match form {
         Form::Async => Figures {
             requested: text.after("requested:"),
             allocated: text.after("currentlyallocated:"),
@@ -131,8 +133,9 @@ fn read(form: Form, text: &str) -> Message {
         },
         Form::Host => Figures { requested: text.after("triedtoallocate"), ..Figures::default() },
         Form::Library => Figures::default(),
-        Form::Native | Form::Snapshot => native(text, &mut notes),
+        Form::Native | Form::Snapshot => native(ours::before_our_words(text), &mut notes),
     };
+    let parts = ours::complete(text, &mut figures);
     if text.0.contains("17179869184") {
         notes.push(
             "17179869184.00 GiB is how PyTorch prints a size that is unknown or not set.".into(),
@@ -147,6 +150,8 @@ fn read(form: Form, text: &str) -> Message {
         rank: None,
         device: device.and_then(|device| device.try_into().ok()),
         figures: Figures { limit, ..figures },
+        allocator: ours::allocator(text),
+        parts,
         notes,
         is_old: text.0.contains("alreadyallocated"),
     }
@@ -193,14 +198,14 @@ fn native(text: Text<'_>, notes: &mut Vec<String>) -> Figures {
 }
 
 #[derive(Clone, Copy)]
-struct Text<'a>(&'a str);
+pub(super) struct Text<'a>(pub &'a str);
 
 impl Text<'_> {
-    fn after(self, phrase: &str) -> Option<u64> {
+    pub fn after(self, phrase: &str) -> Option<u64> {
         Some(leading_size(self.0.split_once(phrase)?.1)?.0)
     }
 
-    fn before(self, phrase: &str) -> Option<u64> {
+    pub fn before(self, phrase: &str) -> Option<u64> {
         self.all_before(phrase).next()
     }
 

@@ -5,6 +5,7 @@
 
 mod clean;
 mod forms;
+mod ours;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::Read;
@@ -13,6 +14,8 @@ use serde::Serialize;
 use vramsim_traces::ReadError;
 
 use super::cause::Figures;
+use super::run::Breakdown;
+use crate::job::AllocatorKind;
 
 /// Every message has several of these, since a line break may cut one. Only the lines near them are
 /// read closely, so none is a word that training logs print at each step.
@@ -43,7 +46,7 @@ const BATCH_BYTES: usize = 1 << 20;
 pub enum Form {
     /// An `oom` event in a snapshot.
     Snapshot,
-    /// The error of PyTorch's own allocator.
+    /// The error of PyTorch's own allocator, or of vramsim's in its place.
     Native,
     /// The error of its `cudaMallocAsync` back end.
     Async,
@@ -64,6 +67,9 @@ pub(super) struct Message {
     pub rank: Option<u32>,
     pub device: Option<u32>,
     pub figures: Figures,
+    pub allocator: AllocatorKind,
+    /// Where the reserved memory was and the largest free block, which only vramsim's tells.
+    pub parts: Option<(Breakdown, u64)>,
     /// What is odd about the numbers.
     pub notes: Vec<String>,
     /// Whether the PyTorch that wrote it is from before expandable segments.

@@ -9,7 +9,7 @@ use super::{Moment, Subject, patterns};
 use crate::explain::cause::Figures;
 use crate::explain::log::Form;
 use crate::explain::oom::Oom;
-use crate::job::Run;
+use crate::job::{Run, SizeSource};
 use crate::sites::Sites;
 
 pub(super) fn collect(
@@ -25,16 +25,22 @@ pub(super) fn collect(
         // A setting that rounds is itself a cause of waste. Ordinary rounding is the tensors' own.
         let is_wasteful = parts.rounding > parts.live / 20;
         let allocated = parts.live + if is_wasteful { 0 } else { parts.rounding };
-        let segment = subject.settings.segment_bytes(request.size_bytes);
+        let segment = match run.allocator.is_compact() {
+            true => request.size_bytes.min(1 << 60),
+            false => subject.settings.segment_bytes(request.size_bytes),
+        };
         let free = request.address.min(1 << 60);
-        let limit_range =
-            (free >= segment).then(|| limit_range(replay, parts.reserved, segment)).flatten();
+        let has_noted_size = run.size.source == SizeSource::Noted || run.noted.limit.is_some();
+        let limit_range = (free >= segment && !has_noted_size)
+            .then(|| limit_range(replay, parts.reserved, segment))
+            .flatten();
         let figures = Figures {
             requested: Some(request.size_bytes.min(1 << 60)),
             segment: Some(segment),
+            total: run.noted.total.filter(|&total| total >= parts.reserved + free),
             free: Some(free),
             // Where it is a near thing, this leans to fragmentation, which the user can act on.
-            limit: limit_range.map(|[low, high]| high - (high - low) / 3),
+            limit: limit_range.map(|[low, high]| high - (high - low) / 3).or(run.noted.limit),
             allocated: Some(allocated),
             unused: Some(parts.reserved - allocated),
             private_pools: Some(parts.private_pools),
@@ -42,6 +48,9 @@ pub(super) fn collect(
         };
         Oom {
             limit_range,
+            has_noted_size,
+            allocator: run.allocator,
+            rank: run.noted.rank,
             device: Some(subject.device.0),
             event: Some(event),
             survived: Some(run.cut.is_none_or(|cut| cut.event != event)),

@@ -18,7 +18,7 @@ use vramsim_sim::replay::{Replay, ReplayError, recorded_conf, recorded_settings}
 use vramsim_traces::{Snapshot, TraceEvent};
 
 use super::oom::Oom;
-use crate::job::{Job, JobError, Place, RequestLog, Run};
+use crate::job::{AllocatorKind, Job, JobError, Noted, Place, RequestLog, Run};
 use crate::sites::{Labels, Sites};
 
 /// Layouts are kept for this many of the first failures, and as many of the last.
@@ -46,6 +46,10 @@ pub struct Device {
     pub events: usize,
     /// The recorded settings.
     pub conf: String,
+    /// The allocator that the job ran on.
+    pub allocator: AllocatorKind,
+    /// What the recording notes of the device and the process.
+    pub noted: Noted,
     /// The first event at which our allocator differs from the recording.
     pub first_divergence: Option<usize>,
     /// Whether the history begins after the job did.
@@ -66,7 +70,8 @@ pub struct Device {
     pub peak_of_live: Option<Moment>,
     /// How many requests failed.
     pub failures: usize,
-    /// How often the cache was emptied to retry a request, which stalls the job.
+    /// How often the cache was emptied to retry a request, which stalls the job. A history under
+    /// `compact` does not show it.
     pub retries: u64,
     /// The training steps, if the recording marks them.
     pub steps: Vec<Step>,
@@ -114,6 +119,10 @@ impl<'a> Subject<'a> {
             place: self.place.clone(),
             events: replay.map_or(0, |replay| replay.events),
             conf: recorded_conf(self.snapshot),
+            allocator: AllocatorKind::of(self.snapshot, &self.settings),
+            noted: self
+                .run
+                .map_or_else(|| Noted::read(self.snapshot, self.device), |run| run.noted.clone()),
             first_divergence: replay
                 .and_then(|replay| Some(replay.first_divergence.as_ref()?.event)),
             starts_mid_run: replay.is_some_and(|replay| replay.inferred.start.is_some()),
@@ -125,7 +134,9 @@ impl<'a> Subject<'a> {
             peak,
             peak_of_live: None,
             failures: 0,
-            retries: replay.map_or(0, |replay| replay.stats.num_alloc_retries),
+            retries: replay
+                .filter(|it| it.is_compared)
+                .map_or(0, |replay| replay.stats.num_alloc_retries),
             steps: Vec::new(),
             growth: None,
             spikes: Vec::new(),
@@ -171,7 +182,7 @@ impl<'a> Subject<'a> {
             .then(|| moments[&live_peak].clone());
         device.steps = steps.into_iter().map(|events| Step::new(events, &timeline)).collect();
         device.growth = growth;
-        device.spikes = patterns::spikes(history, device.peak_live, sites);
+        device.spikes = patterns::spikes(history, replay, device.peak_live, sites);
         (device.failures, device.timeline) = (failed.len(), timeline);
         Ok(failures::collect(self, run, moments, sites))
     }

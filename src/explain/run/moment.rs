@@ -4,12 +4,14 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use vramsim_core::{BlockInfo, BlockState, PoolId, SegmentInfo, Settings, Stream};
+use vramsim_core::{Backend, BlockInfo, BlockState, PoolId, SegmentInfo, Settings, Stream};
 
 use crate::sites::{Phase, Site, Sites};
 
 /// How many holders and pins an answer lists.
 const LISTED: usize = 20;
+/// The sizes that the pages of `compact` can have. A snapshot does not say which a segment has.
+const COMPACT_PAGE_BYTES: [u64; 2] = [4 << 20, 2 << 20];
 
 /// The allocator's state at one event.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -194,7 +196,12 @@ fn releasable_bytes(segment: &SegmentInfo, block: &BlockInfo, settings: &Setting
     if block.size_bytes == segment.size_bytes {
         return block.size_bytes;
     }
-    let page_bytes = settings.page_bytes(segment.size_class);
+    let [usual_bytes, small_bytes] = COMPACT_PAGE_BYTES;
+    let page_bytes = match settings.backend() {
+        Backend::Compact if segment.size_bytes.is_multiple_of(usual_bytes) => usual_bytes,
+        Backend::Compact => small_bytes,
+        _ => settings.page_bytes(segment.size_class),
+    };
     let start = block.address - segment.address;
     let pages =
         ((start + block.size_bytes) / page_bytes).saturating_sub(start.div_ceil(page_bytes));

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 use vramsim_core::Action;
+use vramsim_sim::replay::Replay;
 use vramsim_traces::TraceEvent;
 
 use super::moment::{Holder, Moment};
@@ -131,7 +132,12 @@ impl Growth {
 }
 
 /// The largest spikes, one for each site.
-pub(super) fn spikes(history: &[TraceEvent], peak_live: u64, sites: &mut Sites<'_>) -> Vec<Spike> {
+pub(super) fn spikes(
+    history: &[TraceEvent],
+    replay: &Replay,
+    peak_live: u64,
+    sites: &mut Sites<'_>,
+) -> Vec<Spike> {
     let least_bytes = LEAST_SPIKE_BYTES.max(peak_live / 5);
     let is_free =
         |event: &TraceEvent| matches!(event.action, Action::FreeRequested | Action::FreeCompleted);
@@ -147,6 +153,10 @@ pub(super) fn spikes(history: &[TraceEvent], peak_live: u64, sites: &mut Sites<'
                 || matches!(next.action, Action::SegmentFree | Action::SegmentUnmap)
         });
         let was_released = after.any(|next| !is_free(next) && next.size_bytes >= bytes / 2);
+        // Under `compact`, most unmaps only move pages.
+        let calls = &replay.inferred.empty_cache_calls;
+        let was_released =
+            was_released && (replay.is_compared || calls.binary_search(&(event + 3)).is_ok());
         let site = sites.of_event(event);
         let could_convolve = !site.has_lines() || format!("{site}").to_lowercase().contains("conv");
         let benchmark = was_released && (could_convolve || site.probable_workspace);

@@ -24,14 +24,15 @@ impl Timeline {
         let mut reserved = start.reserved_bytes;
         let after = |(index, event): (usize, &TraceEvent)| {
             let size_bytes = if index < start.cut_events { 0 } else { event.size_bytes };
+            let segment_bytes = || size_bytes.next_multiple_of(replay.segment_step_bytes);
             match event.action {
                 Action::Alloc => live = live.saturating_add(size_bytes),
                 action if action == free => live = live.saturating_sub(size_bytes),
                 Action::SegmentAlloc | Action::SegmentMap => {
-                    reserved = reserved.saturating_add(size_bytes)
+                    reserved = reserved.saturating_add(segment_bytes())
                 }
                 Action::SegmentFree | Action::SegmentUnmap => {
-                    reserved = reserved.saturating_sub(size_bytes)
+                    reserved = reserved.saturating_sub(segment_bytes())
                 }
                 _ => {}
             }

@@ -71,6 +71,13 @@ impl Snapshot {
         self.segments.iter().filter(move |segment| segment.device == device)
     }
 
+    /// One of the notes that `vramsim.record` writes, unless they are in a format unknown here.
+    pub fn recorder_note(&self, key: &str) -> Option<&Note> {
+        let is_known =
+            matches!(self.notes.get("format"), Some(Note::Integer(1) | Note::Number(1.0)));
+        self.notes.get(key).filter(|_| is_known)
+    }
+
     /// An event's pool and labels.
     pub fn details_of(&self, event: &TraceEvent) -> EventDetails<'_> {
         self.details.get(event.details)

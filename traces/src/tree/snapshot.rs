@@ -95,8 +95,12 @@ fn annotation(tables: &Tables, fields: &Fields<'_>) -> Checked<Annotation> {
     })
 }
 
-/// Values of other types are skipped, so that a later version may add them.
+/// Values of other types are skipped, so that a later version may add them. Nothing depends on the
+/// notes, so a file is not refused for them.
 fn notes(tables: &Tables, dict: Value) -> Checked<BTreeMap<String, Note>> {
+    if !matches!(dict, Value::Dict(_)) {
+        return Ok(BTreeMap::new());
+    }
     let distinct: FxHashMap<Value, Value> = tables.fields(dict)?.pairs().collect();
     let mut notes = BTreeMap::new();
     for (key, value) in distinct {

@@ -109,4 +109,5 @@ fn a_users_extra_keys_do_not_hide_the_snapshot() {
 fn our_own_key_keeps_plain_values_and_skips_others() {
     let notes = read(r#"{"segments": [], "vramsim": {"limit": 5, "later": [1]}}"#).notes;
     assert_eq!(Vec::from_iter(notes), [("limit".to_owned(), Note::Integer(5))]);
+    assert!(read(r#"{"segments": [], "vramsim": "1.0"}"#).notes.is_empty());
 }

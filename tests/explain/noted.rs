@@ -1,0 +1,137 @@
+//! Recordings with the notes that `vramsim.record` adds.
+
+use serde_json::Value;
+use tempfile::{TempDir, tempdir};
+use vramsim_traces::{Note, Snapshot};
+
+use crate::support::{MIB, assert_says, changed, error_of, explain, vramsim};
+
+const LORA: &str = "lora_checkpointed.tight";
+const TOTAL: u64 = 81_079 * MIB;
+const CAPACITY: u64 = 77_000 * MIB;
+const LIMIT: u64 = 3_584 * MIB;
+
+pub fn text(value: &str) -> Note {
+    Note::Text(value.into())
+}
+
+/// Notes an H100 under PyTorch 2.11, and then `more`.
+pub fn add_notes(snapshot: &mut Snapshot, more: &[(&str, Note)]) {
+    let usual = [
+        ("format", Note::Integer(1)),
+        ("torch_version", text("2.11.0+cu130")),
+        ("device.0.name", text("NVIDIA H100")),
+        ("device.0.total", Note::Integer(TOTAL)),
+        ("device.0.capacity", Note::Integer(CAPACITY)),
+    ];
+    let notes = usual.iter().chain(more).map(|(key, note)| ((*key).to_owned(), note.clone()));
+    snapshot.notes.extend(notes);
+}
+
+fn noted(folder: &TempDir, name: &str, more: &[(&str, Note)]) -> String {
+    changed(folder, name, |snapshot| add_notes(snapshot, more))
+}
+
+/// The first device's answer, whether that is yes or no.
+#[track_caller]
+pub fn device(arguments: &[&str]) -> Value {
+    let outcome = vramsim(&[arguments, &["--json"]].concat(), b"");
+    assert!(outcome.status < 2, "{}", outcome.stderr);
+    serde_json::from_str::<Value>(&outcome.stdout).unwrap()["devices"][0].take()
+}
+
+#[test]
+fn the_noted_limit_is_exact_and_the_default_of_every_answer() {
+    let folder = tempdir().unwrap();
+    let file = noted(&folder, LORA, &[("device.0.limit", Note::Integer(LIMIT))]);
+    let (message, file) = (error_of(LORA), file.as_str());
+    // Neither a message's rounded figure nor the size to try remedies under replaces it.
+    for answer in [explain(&[file, &message]), explain(&[file, "--limit", "3700MiB"])] {
+        let oom = &answer["ooms"][0];
+        assert_eq!((&oom["limit"], &oom["total"]), (&LIMIT.into(), &TOTAL.into()));
+        assert_eq!((&oom["limit_range"], &oom["cause"]), (&Value::Null, &"fragmentation".into()));
+    }
+    let said = vramsim(&["explain", file], b"").stdout;
+    assert!(said.contains("a limit of 3,584 MiB (noted in the recording)"), "{said}");
+    assert!(said.contains("NVIDIA H100 of 81,079 MiB, PyTorch 2.11.0+cu130"), "{said}");
+
+    let whatif = device(&["whatif", file]);
+    assert_eq!((&whatif["fits"], &whatif["size"]["source"]), (&false.into(), &"noted".into()));
+    assert_eq!(whatif["size"]["limit"], LIMIT);
+    assert_eq!(device(&["whatif", file, "--limit", "5GiB"])["fits"], true);
+
+    let replay = device(&["replay", file]);
+    assert_eq!((&replay["exact"], &replay["noted"]["limit"]), (&true.into(), &LIMIT.into()));
+    let overridden = device(&["replay", file, "--limit", "5GiB"]);
+    assert_eq!(overridden["exact"], false);
+    assert_eq!(overridden["noted"]["doubts"], Value::Array(Vec::new()));
+}
+
+#[test]
+fn fit_needs_no_size_and_whatif_still_leads_with_the_peak() {
+    let folder = tempdir().unwrap();
+    let file =
+        noted(&folder, "bert_mlm.t4_batch2", &[("device.0.limit", Note::Integer(15_109 * MIB))]);
+    let fit = vramsim(&["fit", "--json", "--batch", &format!("2={file}")], b"").json();
+    assert_eq!(fit["max_batch"], 16);
+    let said = vramsim(&["whatif", &file], b"").stdout;
+    assert!(
+        said.starts_with("It would reserve") && said.contains("It fits in 15,109 MiB"),
+        "{said}"
+    );
+}
+
+#[test]
+fn the_noted_version_selects_the_rules_unless_a_flag_does() {
+    let (folder, name) = (tempdir().unwrap(), "cudnn_benchmark.cap2g");
+    let tries_new_key = |file: &str, flags: &[&str]| {
+        device(&[&["tune", file], flags].concat()).to_string().contains("large_segment_size_mb")
+    };
+    let file = noted(&folder, name, &[]);
+    assert!(tries_new_key(&file, &[]) && !tries_new_key(&file, &["--torch", "2.8"]));
+    let file = noted(&folder, name, &[("torch_version", text("2.8.0"))]);
+    assert_eq!(device(&["replay", &file])["inferred"]["torch_version"], "2.8");
+    let whatif = ["whatif", &file, "--conf", "large_segment_size_mb:12"];
+    vramsim(&whatif, b"").assert_refused("large_segment_size_mb");
+    assert!(vramsim(&[&whatif[..], &["--torch", "2.11"]].concat(), b"").status < 2);
+}
+
+#[test]
+fn notes_that_are_senseless_or_contradicted_are_named_and_left_out() {
+    let folder = tempdir().unwrap();
+    for (key, note, doubt) in [
+        ("device.0.limit", Note::Integer(9_000 * MIB), "limit, 9,000 MiB, cannot have held"),
+        ("device.0.limit", Note::Integer(0), "limit, 0 MiB, cannot have held"),
+        ("device.0.capacity", Note::Integer(100 * MIB), "capacity, 100 MiB, cannot have held"),
+        ("device.0.limit", Note::Integer(u64::MAX), "ignored: device.0.limit"),
+        ("device.0.limit", Note::Number(f64::NAN), "ignored: device.0.limit"),
+        ("device.0.total", Note::Number(-1.0), "ignored: device.0.total"),
+        ("torch_version", text("\u{1b}[2J"), "ignored: torch_version"),
+        ("vramsim_conf", text("yes"), "ignored: vramsim_conf"),
+        ("vramsim_conf", text("backend:compact"), "may have run on another allocator"),
+        ("format", Note::Integer(2), "format that this vramsim does not know"),
+    ] {
+        let file = noted(&folder, LORA, &[(key, note)]);
+        let replay = device(&["replay", &file]);
+        assert_says(&replay["noted"]["doubts"][0], doubt);
+        assert_eq!((&replay["exact"], &replay["noted"]["limit"]), (&true.into(), &Value::Null));
+    }
+    let file = noted(&folder, LORA, &[("device.0.limit", Note::Integer(9_000 * MIB))]);
+    let whatif = device(&["whatif", &file]);
+    assert_eq!((&whatif["fits"], &whatif["size"]["source"]), (&false.into(), &"recording".into()));
+    assert_says(&whatif["caveats"][0], "cannot have held");
+}
+
+#[test]
+fn a_full_card_is_explained_by_its_noted_capacity() {
+    let (folder, name) = (tempdir().unwrap(), "experts.small_card_expandable");
+    let oom = explain(&[&crate::support::sample(name)])["ooms"][0].take();
+    let capacity: u64 =
+        ["allocated", "unused", "free"].map(|key| oom[key].as_u64().unwrap()).iter().sum();
+    let file = noted(&folder, name, &[("device.0.capacity", Note::Integer(capacity))]);
+    let answer = explain(&[&file]);
+    assert_eq!(answer["trial"]["size"]["source"], "noted");
+    assert_eq!(answer["devices"][0]["noted"]["doubts"], Value::Array(Vec::new()));
+    // Only the noted total shows that most of the card was someone else's.
+    assert_eq!(answer["ooms"][0]["cause"], "other-process");
+}
