@@ -113,7 +113,8 @@ torch.use_deterministic_algorithms(True)
 torch.manual_seed(0)
 lengths, losses = random.Random(0), []
 layer = nn.TransformerEncoderLayer(512, 8, batch_first=True)
-model = nn.Sequential(nn.Embedding(8000, 512), nn.TransformerEncoder(layer, 4), nn.Linear(512, 8000))
+parts = nn.Embedding(8000, 512), nn.TransformerEncoder(layer, 4), nn.Linear(512, 8000)
+model = nn.Sequential(*parts)
 optimizer = torch.optim.AdamW(model.cuda().parameters(), lr=3e-4)
 for step in range(40):
     tokens = torch.randint(8000, (16, lengths.randint(32, 700)), device="cuda")
