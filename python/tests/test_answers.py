@@ -11,9 +11,8 @@ import threading
 
 import pytest
 import samples
-from samples import MESSAGE, command
-
 import vramsim
+from samples import MESSAGE, command
 
 OOM, PLAIN = samples.path("experts.small_card_expandable"), samples.path("graphs_and_pools.default")
 TWO, FOUR = samples.path("bert_mlm.t4_batch2"), samples.path("bert_mlm.t4_batch4")

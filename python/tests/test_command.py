@@ -11,9 +11,8 @@ import sysconfig
 
 import pytest
 import samples
-from samples import VRAMSIM, command
-
 import vramsim
+from samples import VRAMSIM, command
 
 OOM = samples.path("experts.small_card_expandable")
 

@@ -8,9 +8,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from samples import VRAMSIM, command, run
-
 import vramsim
+from samples import VRAMSIM, command, run
 
 NOTE = "note: the program did not import torch"
 SHOW = """

@@ -3,7 +3,6 @@
 import textwrap
 
 import pytest
-
 import vramsim
 
 # It prints what it finds, as one write so that ranks do not mix their lines.
