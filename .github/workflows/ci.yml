@@ -20,6 +20,8 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          # Cargo cannot install from a shallow clone.
+          fetch-depth: 0
       - run: rustup toolchain install stable --profile minimal --component clippy,rustfmt
       # PyTorch and the build folders need more than the runner has free.
       - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
@@ -30,6 +32,16 @@ jobs:
         with:
           name: wheel
           path: target/wheel/*.whl
+
+  pip-from-source:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: pipx install 'maturin==1.*'
+      - run: .ci/packages pip
 
   cudarc-versions:
     runs-on: ubuntu-latest
