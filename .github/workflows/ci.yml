@@ -20,8 +20,6 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-          # Cargo cannot install from a shallow clone.
-          fetch-depth: 0
       - run: rustup toolchain install stable --profile minimal --component clippy,rustfmt
       # PyTorch and the build folders need more than the runner has free.
       - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -126,6 +127,19 @@ def test_a_program_that_was_never_reached_gets_one_note(program):
     write("torch.py", "")
     assert command("record", "--", *program).stderr.count(NOTE) == 1
     assert not os.listdir(os.environ["TMPDIR"]) and not os.path.exists("run.pickle")
+
+
+def test_the_note_waits_for_a_script_that_redirects_descriptors():
+    script = "exec 3>&- 4>&- 5>&- 6>&-; sleep 1; echo last >&2"
+    assert command("record", "--", "sh", "-c", script).stderr.startswith(f"last\n{NOTE}")
+
+
+def test_nothing_lingers_when_the_standard_streams_are_closed():
+    run("sh", "-c", 'exec "$@" <&- 2>&-', "sh", *VRAMSIM, "record", "--", "true")
+    deadline = time.monotonic() + 60
+    while os.listdir(os.environ["TMPDIR"]):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 @pytest.mark.parametrize("launcher", ["run", "record"])

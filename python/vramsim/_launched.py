@@ -9,8 +9,6 @@ from typing import Any
 
 import vramsim
 
-from . import _unused
-
 INSTALL_VARIABLE = "VRAMSIM_LAUNCH_INSTALL"
 # Holds the path and the keyword arguments for `record`, as JSON.
 RECORD_VARIABLE = "VRAMSIM_LAUNCH_RECORD"
@@ -18,7 +16,6 @@ RECORD_VARIABLE = "VRAMSIM_LAUNCH_RECORD"
 
 def start() -> None:
     """Does what the launcher was asked."""
-    _unused.mark_used()
     if os.environ.get(INSTALL_VARIABLE):
         vramsim.install()
     if recording := os.environ.get(RECORD_VARIABLE):

@@ -12,15 +12,13 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-# Names a file, which the first process to import torch removes.
+# Names a file, which sitecustomize.py removes in the first process to import torch.
 _TOKEN_VARIABLE = "VRAMSIM_LAUNCH_TOKEN"
 _CHECK_PERIOD_SECONDS = 0.2
-
-
-def mark_used() -> None:
-    """Tells the watcher that torch was imported."""
-    with contextlib.suppress(KeyError, OSError):
-        os.unlink(os.environ[_TOKEN_VARIABLE])
+# Clear of the low numbers that shell scripts redirect.
+_LEAST_DESCRIPTOR = 100
+# A container may allow a billion, which an old kernel closes one by one.
+_MOST_DESCRIPTORS = 1 << 16
 
 
 @contextlib.contextmanager
@@ -41,9 +39,14 @@ def watched(environment: dict[str, str], installs: bool) -> Iterator[None]:
 
 
 def _start_watcher(effect: str) -> str:
+    import fcntl
+
+    # The program inherits the writing end, so the pipe closes when the program has ended.
+    ended, writer = os.pipe()
+    fcntl.fcntl(writer, fcntl.F_DUPFD, _LEAST_DESCRIPTOR)
+    os.close(writer)
     descriptor, token = tempfile.mkstemp(prefix="vramsim-")
     os.close(descriptor)
-    ended, held_by_program = os.pipe()
     # Forked twice, so that the program has no child that it did not start.
     if not (child := os.fork()):
         try:
@@ -53,7 +56,6 @@ def _start_watcher(effect: str) -> str:
             os._exit(0)
     with contextlib.suppress(ChildProcessError):
         os.waitpid(child, 0)
-    os.set_inheritable(held_by_program, held_by_program > 2)
     return token
 
 
@@ -63,7 +65,7 @@ def _watch(ended: int, token: str, effect: str) -> None:
     # Any other open pipe would keep its reader waiting for us.
     os.dup2(ended, 0)
     os.closerange(1, 2)
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    os.closerange(3, _MOST_DESCRIPTORS)
     while os.path.exists(token):
         if select.select([0], [], [], _CHECK_PERIOD_SECONDS)[0]:
             # This raises if torch was imported at the last moment.

@@ -64,7 +64,16 @@ def _import_vramsim() -> None:
         spec.loader.exec_module(module)
 
 
+def _call_off_the_note() -> None:
+    """See _unused.py."""
+    try:
+        os.unlink(os.environ["VRAMSIM_LAUNCH_TOKEN"])
+    except (KeyError, OSError):
+        pass
+
+
 def _start() -> None:
+    _call_off_the_note()
     try:
         _import_vramsim()
         from vramsim import _launched
