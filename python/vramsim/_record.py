@@ -147,6 +147,7 @@ class Recording:
         self._entered_in: int | None = None
         self._has_exported_start = False
         self._refusal: str | None = None
+        self._last_complaint: str | None = None
         self._rank: int | None = None
         # By device, as they were at its last failure.
         self._sizes: dict[int, _record_snapshot.Notes] = {}
@@ -243,7 +244,9 @@ class Recording:
         elif self._timer is None:
             self._timer = threading.Timer(wait_seconds, self._write_at_failure)
             self._timer.daemon = True
-            self._timer.start()
+            # No thread can start at exit, and PyTorch's own error must still be raised.
+            with contextlib.suppress(RuntimeError):
+                self._timer.start()
 
     def _credit(self) -> float:
         earned_seconds = (time.monotonic() - self._credited_at) * _DUMP_SHARE
@@ -264,7 +267,10 @@ class Recording:
         try:
             return self._write(occasion)
         except (Error, RuntimeError, MemoryError) as error:
-            _say(f"the snapshot was not written: {error or type(error).__name__}")
+            reason = str(error) or type(error).__name__
+            if reason != self._last_complaint or occasion != "oom":
+                _say(f"the snapshot was not written: {reason}")
+            self._last_complaint = reason
             return None
 
     def _write(self, occasion: str) -> Path | None:

@@ -7,7 +7,7 @@ use vramsim_core::{DeviceId, TorchVersion};
 
 #[derive(clap::Args)]
 pub struct SizeFlags {
-    /// The memory that the device has for the allocator, such as 24GiB [default: what the recording shows].
+    /// The memory that the device has for the allocator, such as 24GiB [default: what the recording notes or shows].
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub capacity: Option<u64>,
     /// PyTorch's per-process memory fraction, as a size.
@@ -31,7 +31,7 @@ pub struct RunFlags {
     /// Only this device [default: all that have data].
     #[arg(long, value_name = "INDEX")]
     pub device: Option<u32>,
-    /// Follow this PyTorch release's rules, such as 2.5 [default: inferred].
+    /// Follow this PyTorch release's rules, such as 2.5 [default: noted, or inferred].
     #[arg(long, value_name = "VERSION")]
     pub torch: Option<TorchVersion>,
 }

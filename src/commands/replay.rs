@@ -18,16 +18,16 @@ pub struct Arguments {
     /// A PYTORCH_CUDA_ALLOC_CONF string to use in place of the recorded one.
     #[arg(long, value_name = "SETTINGS")]
     conf: Option<String>,
-    /// The memory that the device has for the allocator, such as 24GiB [default: inferred].
+    /// The memory that the device has for the allocator, such as 24GiB [default: noted, or inferred].
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     capacity: Option<u64>,
-    /// PyTorch's per-process memory fraction, as a size [default: inferred].
+    /// PyTorch's per-process memory fraction, as a size [default: noted, or inferred].
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     limit: Option<u64>,
     /// Replay only this device [default: all that have data].
     #[arg(long, value_name = "INDEX")]
     device: Option<u32>,
-    /// Follow this PyTorch release's rules, such as 2.5 [default: inferred].
+    /// Follow this PyTorch release's rules, such as 2.5 [default: noted, or inferred].
     #[arg(long, value_name = "VERSION")]
     torch: Option<TorchVersion>,
 }

@@ -3,18 +3,20 @@
 use super::cause::Figures;
 use super::log::Form;
 use super::oom::Oom;
-use crate::job::Size;
+use crate::job::{AllocatorKind, Size};
 
 /// How far a size in a message can be from the real one: half of its last digit, and a little.
 fn rounding_bytes(bytes: u64) -> u64 {
     if bytes > 1 << 30 { 6 << 20 } else { 8 << 10 }
 }
 
-fn is_same_failure(message: &Figures, recorded: &Figures) -> bool {
+fn is_same_failure(message: &Oom, recorded: &Figures) -> bool {
+    // A guarded block's pages are not in a message.
+    let (has_reserved, message) = (message.allocator != AllocatorKind::Guard, &message.figures);
     let is_near = |told: u64, real: u64| told.abs_diff(real) <= 3 * rounding_bytes(real);
     let told_bytes = message.segment.or(message.requested);
     let has_size = told_bytes.zip(recorded.segment).is_some_and(|(told, real)| is_near(told, real));
-    let state = message.reserved().zip(recorded.reserved());
+    let state = message.reserved().zip(recorded.reserved()).filter(|_| has_reserved);
     has_size && state.is_none_or(|(told, real)| is_near(told, real))
 }
 
@@ -31,7 +33,7 @@ pub(super) fn complete(
         let mut best: Option<&Oom> = None;
         for (message, used) in messages.iter().zip(used.iter_mut()) {
             if matches!(message.form, Form::Native | Form::Warning)
-                && is_same_failure(&message.figures, &oom.figures)
+                && is_same_failure(message, &oom.figures)
             {
                 *used = true;
                 let fit = |it: &Oom| (it.figures.allocated.is_some(), it.device == oom.device);

@@ -99,13 +99,13 @@ pub(super) fn is_narrow(device: &tune::DeviceReport) -> bool {
         && device.size.bound_bytes().is_some_and(is_near)
 }
 
-/// What to say if vramsim's allocator gets the job through where none of PyTorch's settings does.
+/// What to say if vramsim's allocator gets the job through and no setting of PyTorch's is sure to.
 pub(super) fn advise_compact(report: &tune::Report, device: &tune::DeviceReport) -> Option<String> {
-    let helps = |device: &tune::DeviceReport| {
-        device.compact.as_ref().is_some_and(|compact| compact.fits && !compact.borderline)
-    };
-    let compact =
-        device.compact.as_ref().filter(|_| !report.fits && report.devices.iter().all(helps))?;
+    let is_sure = |it: &Candidate| it.fits && !it.borderline && !it.estimate;
+    let devices = || report.devices.iter();
+    let is_needed = devices().any(|device| !device.recorded.fits && !is_sure(device.best()));
+    let helps = devices().all(|device| device.compact.as_ref().is_some_and(is_sure));
+    let compact = device.compact.as_ref().filter(|_| is_needed && helps)?;
     let verb = if device.cut.is_some() { "gets past this point" } else { "fits" };
     Some(format!(
         "Run on vramsim's allocator: call vramsim.install() before the job uses CUDA. The job then \

@@ -43,7 +43,7 @@ fn failed_job(conf: &str, block_bytes: u64, max_events: usize) -> (Snapshot, Out
     (snapshot, *error, allocator.stats(gpu).unwrap().reserved_bytes.all.current)
 }
 
-fn message(conf: &str, error: &OutOfMemory, reserved_bytes: u64) -> String {
+fn message(conf: &str, error: &OutOfMemory) -> String {
     let mib = |bytes: u64| format!("{:.2} MiB", bytes as f64 / MIB as f64);
     let allocated_bytes = error.breakdown.allocated_bytes;
     format!(
@@ -52,7 +52,7 @@ fn message(conf: &str, error: &OutOfMemory, reserved_bytes: u64) -> String {
          {} is allocated by PyTorch, and {} is reserved by PyTorch but unallocated. vramsim ({conf}): \
          {error}",
         mib(allocated_bytes),
-        mib(reserved_bytes - allocated_bytes)
+        mib(error.breakdown.reserved_bytes() - allocated_bytes)
     )
 }
 
@@ -69,7 +69,7 @@ fn a_failure_under_compact_has_the_allocators_own_breakdown() {
         let (snapshot, error, reserved_bytes) = failed_job(COMPACT, 3 * MIB / 2, max_events);
         let folder = tempdir().unwrap();
         let file = write_as_installed(&folder, snapshot, COMPACT);
-        let answer = explain(&[&file, &message(COMPACT, &error, reserved_bytes)]);
+        let answer = explain(&[&file, &message(COMPACT, &error)]);
         let [oom] = &answer["ooms"].as_array().unwrap()[..] else { panic!("{answer}") };
         let (moment, told) = (&oom["moment"], error.breakdown);
         assert_eq!(
@@ -89,11 +89,13 @@ fn a_failure_under_compact_has_the_allocators_own_breakdown() {
 fn guard_mode_is_charged_its_pages_and_told_to_stop() {
     let (snapshot, error, reserved_bytes) = failed_job(GUARD, 1000, usize::MAX);
     let folder = tempdir().unwrap();
-    let answer = explain(&[&write_as_installed(&folder, snapshot, GUARD)]);
+    let answer = explain(&[&write_as_installed(&folder, snapshot, GUARD), &message(GUARD, &error)]);
+    assert_eq!(answer["ooms"].as_array().unwrap().len(), 1);
     assert_eq!(answer["devices"][0]["peak_reserved"], 800 * MIB);
     assert_eq!(answer["ooms"][0]["moment"]["breakdown"]["rounding"], reserved_bytes - 200 * 1000);
     assert_eq!(answer["trial"]["command"], "export VRAMSIM_ALLOC_CONF=backend:compact");
-    let told = explain(&[&message(GUARD, &error, reserved_bytes)]);
+    let told = explain(&[&message(GUARD, &error)]);
+    assert_eq!(told["ooms"][0]["cause"], "fragmentation");
     assert_says(&told["next"][0], "Run without guard_blocks");
 }
 
@@ -113,8 +115,8 @@ fn our_native_back_end_replays_exactly_and_is_tuned_through_its_own_variable() {
 
 #[test]
 fn the_message_alone_gives_its_breakdown_however_it_is_saved() {
-    let (_, error, reserved_bytes) = failed_job(COMPACT, 3 * MIB / 2, 0);
-    let whole = message(COMPACT, &error, reserved_bytes);
+    let (_, error, _) = failed_job(COMPACT, 3 * MIB / 2, 0);
+    let whole = message(COMPACT, &error);
     let wrapped: Vec<_> = whole.as_bytes().chunks(61).collect();
     for log in [whole.as_bytes(), &wrapped.join(&b'\n'), error.to_string().as_bytes()] {
         let answer = vramsim(&["explain", "--json", "-"], log).json();

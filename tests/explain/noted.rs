@@ -68,6 +68,13 @@ fn the_noted_limit_is_exact_and_the_default_of_every_answer() {
 }
 
 #[test]
+fn our_allocator_is_advised_where_only_it_gets_the_job_through() {
+    let next = |limit| explain(&[&crate::support::sample(LORA), "--limit", limit])["next"].take();
+    assert_says(&next("3190MiB")[0], "call vramsim.install()");
+    assert!(!next("3100MiB").to_string().contains("install()"));
+}
+
+#[test]
 fn fit_needs_no_size_and_whatif_still_leads_with_the_peak() {
     let folder = tempdir().unwrap();
     let file =
