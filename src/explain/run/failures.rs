@@ -26,7 +26,7 @@ pub(super) fn collect(
         let is_wasteful = parts.rounding > parts.live / 20;
         let allocated = parts.live + if is_wasteful { 0 } else { parts.rounding };
         let segment = match run.allocator.is_compact() {
-            true => request.size_bytes.min(1 << 60),
+            true => request.size_bytes.clamp(1, 1 << 60),
             false => subject.settings.segment_bytes(request.size_bytes),
         };
         let free = request.address.min(1 << 60);
