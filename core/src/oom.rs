@@ -29,7 +29,8 @@ pub struct Breakdown {
     pub other_pools_bytes: u64,
     /// Free in the request's pool, but cached for another stream.
     pub other_streams_bytes: u64,
-    /// Free in the request's pool and stream, in blocks that do not suit it, or in the driver's pool.
+    /// Free in the request's pool and stream, in blocks that do not suit it, in the driver's pool,
+    /// or in the pages of guarded blocks.
     pub fragmented_bytes: u64,
     /// The largest of those blocks.
     pub largest_fragment_bytes: u64,

@@ -16,7 +16,7 @@ use crate::tune::Shell;
 /// The minor numbers of the 2.x releases whose parsers are known.
 const RELEASES: std::ops::RangeInclusive<u16> = 1..=11;
 const COMPACT: &str = "backend:compact";
-const COMPACT_KEYS: [&str; 2] = ["guard_blocks", "slack_fraction"];
+const COMPACT_KEYS: [&str; 3] = ["guard_blocks", "page_size_mb", "slack_fraction"];
 
 /// The answer of `vramsim config`.
 #[derive(Clone, Debug, Serialize)]

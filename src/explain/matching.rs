@@ -3,7 +3,7 @@
 use super::cause::Figures;
 use super::log::Form;
 use super::oom::Oom;
-use crate::job::{AllocatorKind, Size};
+use crate::job::Size;
 
 /// How far a size in a message can be from the real one: half of its last digit, and a little.
 fn rounding_bytes(bytes: u64) -> u64 {
@@ -11,12 +11,11 @@ fn rounding_bytes(bytes: u64) -> u64 {
 }
 
 fn is_same_failure(message: &Oom, recorded: &Figures) -> bool {
-    // A guarded block's pages are not in a message.
-    let (has_reserved, message) = (message.allocator != AllocatorKind::Guard, &message.figures);
+    let message = &message.figures;
     let is_near = |told: u64, real: u64| told.abs_diff(real) <= 3 * rounding_bytes(real);
     let told_bytes = message.segment.or(message.requested);
     let has_size = told_bytes.zip(recorded.segment).is_some_and(|(told, real)| is_near(told, real));
-    let state = message.reserved().zip(recorded.reserved()).filter(|_| has_reserved);
+    let state = message.reserved().zip(recorded.reserved());
     has_size && state.is_none_or(|(told, real)| is_near(told, real))
 }
 

@@ -201,14 +201,12 @@ pub(super) fn advice(oom: &Oom) -> Vec<(Cause, String)> {
     let is_guess =
         |cause: &&Cause| **cause == Cause::OutsidePytorch && oom.figures.outside_pytorch.is_none();
     let also = oom.also.iter().filter(|cause| !is_guess(cause));
-    let mut causes: Vec<_> = [&oom.cause].into_iter().chain(also).copied().collect();
-    // Only a recording shows what guard mode wastes.
-    if oom.allocator == AllocatorKind::Guard && oom.moment.is_none() && oom.cause != Cause::TooLarge
-    {
-        causes.retain(|cause| !matches!(cause, Cause::Full | Cause::Fragmentation));
-        causes.insert(0, Cause::Fragmentation);
-    }
-    causes.into_iter().map(|cause| (cause, advice_for(cause, oom))).collect()
+    [&oom.cause]
+        .into_iter()
+        .chain(also)
+        .copied()
+        .map(|cause| (cause, advice_for(cause, oom)))
+        .collect()
 }
 
 fn advice_for(cause: Cause, oom: &Oom) -> String {

@@ -6,7 +6,7 @@ use super::Question;
 use crate::job::{AllocatorKind, Run, items_of, key_of};
 
 /// The keys that the search sets. Any other recorded key is carried over as it is.
-const TUNED: [&str; 9] = [
+const TUNED: [&str; 10] = [
     "backend",
     "expandable_segments",
     "max_split_size_mb",
@@ -15,6 +15,7 @@ const TUNED: [&str; 9] = [
     "garbage_collection_threshold",
     "large_segment_size_mb",
     "slack_fraction",
+    "page_size_mb",
     "guard_blocks",
 ];
 pub(super) const EXPANDABLE: &str = "expandable_segments:True";

@@ -153,7 +153,7 @@ impl DeviceCache {
     }
 
     /// Returns the part of a free block that starts at `address`.
-    fn split_free_at(&mut self, id: BlockId, address: u64) -> BlockId {
+    pub(super) fn split_free_at(&mut self, id: BlockId, address: u64) -> BlockId {
         let low_bytes = address - self.blocks[id].address;
         if low_bytes == 0 {
             return id;

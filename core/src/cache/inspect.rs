@@ -22,6 +22,7 @@ impl DeviceCache {
             (settings.expandable_segments() && !self.has_virtual_memory, Warning::NoVirtualMemory),
             (is_compact && !self.has_virtual_memory, Warning::CompactWithoutVirtualMemory),
             (!is_compact && settings.slack.is_some(), needs_compact("slack_fraction")),
+            (!is_compact && settings.compact_page_bytes.is_some(), needs_compact("page_size_mb")),
             (!is_compact && settings.guards_blocks, needs_compact("guard_blocks")),
         ];
         all.into_iter().filter_map(|(holds, warning)| holds.then_some(warning)).collect()
@@ -115,6 +116,9 @@ impl DeviceCache {
                 }
             } += block.size_bytes;
         }
+        // What is left is the padding before guarded blocks.
+        let reserved_bytes = self.ledger.stats.reserved_bytes.all.current;
+        parts.fragmented_bytes += reserved_bytes.saturating_sub(parts.reserved_bytes());
         parts
     }
 }

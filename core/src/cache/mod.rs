@@ -144,7 +144,7 @@ impl DeviceCache {
             return None;
         }
         let want = self.want(request, PoolSlot::DEFAULT);
-        let id = self.best_fit(&want)?;
+        let id = self.best_fit(&want).filter(|_| !self.is_near_bound(&want))?;
         self.count_search(&want);
         Some(self.hand_out(id, self.size_to_take(id, &want, false), want.requested_bytes, want.tag))
     }
@@ -172,7 +172,9 @@ impl DeviceCache {
         let pool = self.route(driver, request)?;
         let want = self.want(request, pool);
         self.count_search(&want);
-        let (id, is_transient) = match self.best_fit(&want) {
+        let frugal =
+            if self.is_near_bound(&want) { self.place_frugally(driver, &want)? } else { None };
+        let (id, is_transient) = match frugal.or_else(|| self.best_fit(&want)) {
             Some(id) => (id, false),
             None => self.obtain(driver, &want)?,
         };

@@ -104,6 +104,7 @@ pub struct Settings {
     /// `None` leaves it to the back end.
     reuse_during_capture: Option<bool>,
     pub(crate) slack: Option<f64>,
+    pub(crate) compact_page_bytes: Option<u64>,
     pub(crate) guards_blocks: bool,
     pub(crate) max_workspace_bytes: u64,
     pub(crate) workspace_headroom_bytes: u64,
@@ -123,6 +124,7 @@ impl Default for Settings {
             memory_fraction: None,
             reuse_during_capture: None,
             slack: None,
+            compact_page_bytes: None,
             guards_blocks: false,
             max_workspace_bytes: 1 << 30,
             workspace_headroom_bytes: 256 << 20,

@@ -147,6 +147,17 @@ const KEYS: &[Key] = &[
         },
     },
     Key {
+        name: "page_size_mb",
+        since: None,
+        expected: "a power of two from 2 to 128",
+        read: |value, settings| {
+            let is_sound =
+                |bytes: u64| bytes.is_power_of_two() && (2..=128).contains(&(bytes >> 20));
+            settings.compact_page_bytes = Some(value.mebibytes(is_sound)?);
+            Ok(())
+        },
+    },
+    Key {
         name: "guard_blocks",
         since: None,
         expected: BOOLEAN,

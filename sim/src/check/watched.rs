@@ -153,6 +153,10 @@ impl DeviceApi for Watched {
         self.show_on(Some(Call::CaptureFollows), stream, result, |_| Seen::Nothing)
     }
 
+    fn may_have_vanished(&self, stream: Stream) -> bool {
+        self.device.may_have_vanished(stream)
+    }
+
     fn thread_id(&self) -> ThreadId {
         self.device.thread_id()
     }

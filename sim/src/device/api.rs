@@ -116,6 +116,10 @@ impl DeviceApi for SimDevice {
         self.call(Call::CaptureFollows)?.capture_follows(stream, nodes)
     }
 
+    fn may_have_vanished(&self, stream: Stream) -> bool {
+        self.world().borrowed_streams.contains(&stream)
+    }
+
     fn thread_id(&self) -> ThreadId {
         if self.shared.features.os_threads {
             os_thread_id()

@@ -36,7 +36,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use vramsim_core::device::{DeviceResult, ThreadId};
-use vramsim_core::{DeviceId, DeviceStream};
+use vramsim_core::{DeviceId, DeviceStream, Stream};
 
 use builder::Features;
 pub use builder::SimDeviceBuilder;
@@ -94,6 +94,11 @@ impl SimDevice {
         if let Ok(gpu) = self.world().gpu_mut(device) {
             gpu.next_address = None;
         }
+    }
+
+    /// Makes the driver say of a stream that it [may have vanished](vramsim_core::DeviceApi::may_have_vanished).
+    pub fn mark_as_borrowed(&self, stream: Stream) {
+        self.world().borrowed_streams.push(stream);
     }
 
     /// Sets how much of the device other processes hold. It may be more than is free.

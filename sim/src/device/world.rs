@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
-use vramsim_core::DeviceId;
 use vramsim_core::device::{
     CaptureId, CurrentDevice, DeviceError, DeviceResult, DriverPool, EventHandle, GraphHandle,
     MemoryInfo, PhysicalHandle, ThreadId,
 };
+use vramsim_core::{DeviceId, Stream};
 
 use super::Call;
 use super::addresses::{AddressSpace, Owner};
@@ -83,6 +83,7 @@ pub(super) struct World {
     pub contents: Contents,
     pub pools: FxHashMap<DriverPool, Pool>,
     pub streams: Streams,
+    pub borrowed_streams: Vec<Stream>,
     pub events: FxHashMap<EventHandle, Event>,
     pub captures: BTreeMap<CaptureId, Capture>,
     pub graphs: FxHashMap<GraphHandle, Graph>,
@@ -116,6 +117,7 @@ impl World {
             contents: Contents::default(),
             pools: FxHashMap::default(),
             streams: Streams::new(sizes_bytes.len()),
+            borrowed_streams: Vec::new(),
             events: FxHashMap::default(),
             captures: BTreeMap::new(),
             graphs: FxHashMap::default(),

@@ -122,6 +122,7 @@ impl Setup {
             "per_process_memory_fraction:0.6",
             "guard_blocks:True",
             "slack_fraction:0.3",
+            "page_size_mb:16",
         ];
         settings.extend(rare.into_iter().filter(|_| choices.one_in(5)).map(str::to_owned));
         let seeded = |steps_per_100_calls| Progress::Seeded { steps_per_100_calls };

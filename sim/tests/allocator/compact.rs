@@ -84,3 +84,69 @@ fn a_page_enters_a_private_pool_only_once_its_last_work_has_finished() {
     let _pooled = rig.mib_in(&rig.pool(PoolOptions::default()), 64);
     assert_eq!((rig.reserved_mib(), rig.sim.query_event(event)), (64, Ok(true)));
 }
+
+#[test]
+fn larger_pages_trade_memory_for_mappings() {
+    let [(small_bytes, small_maps), (large_bytes, large_maps)] = [2, 32].map(|size_mib| {
+        let rig = on_a_large_device(&format!("page_size_mb:{size_mib}"));
+        churn(&rig, 1000, || {});
+        (rig.stats().reserved_bytes.all.peak, rig.sim.call_count_of(Call::Map))
+    });
+    assert!(small_bytes < large_bytes && large_maps < small_maps / 8, "{large_maps} {small_maps}");
+}
+
+#[test]
+fn one_wait_brings_back_all_the_pages_that_a_stream_lost() {
+    let rig = on_a_large_device("");
+    let side = rig.stream();
+    let upload = || drop([(); 3].map(|()| rig.mib_on(side, 40)));
+    upload();
+    let _small = rig.mib(4);
+    drop(rig.mib(116));
+    let counts = || [Call::StreamWaitEvent, Call::Map].map(|call| rig.sim.call_count_of(call));
+    let [waits, maps] = counts();
+    drop([(); 2].map(|()| rig.mib_on(side, 40)));
+    assert_eq!(counts(), [waits + 1, maps]);
+    assert_eq!(rig.reserved_mib(), 120);
+}
+
+#[test]
+fn near_the_bound_a_block_uses_up_a_sliver() {
+    // Takes 816 MiB, and leaves a hole of 6 MiB with no sliver and a sliver of 1 MiB at the top.
+    let address_of_next = |rig: &Rig| {
+        let [_low, hole, top] = [400, 6, 401].map(|size_mib| rig.mib(size_mib));
+        drop(rig.mib(8));
+        let starts = (hole.address(), top.address() + top.size_bytes());
+        drop(hole);
+        (rig.mib(5).address(), starts)
+    };
+    let (roomy, (hole, _)) = address_of_next(&Rig::new("backend:compact"));
+    assert_eq!(roomy, hole);
+    let (cramped, (_, top)) = address_of_next(&Rig::new("backend:compact").limited(816));
+    assert_eq!(cramped, top);
+
+    // Another process's memory is as much a bound as a limit is.
+    let rig = Rig::new("backend:compact");
+    rig.sim.allocate(184 * MIB).unwrap();
+    let (crowded, (_, top)) = address_of_next(&rig);
+    assert_eq!(crowded, top);
+}
+
+#[test]
+fn a_stream_that_may_have_vanished_is_not_named() {
+    let rig = on_a_large_device("");
+    let borrowed = rig.stream();
+    rig.sim.mark_as_borrowed(borrowed.stream);
+    drop(rig.mib_on(borrowed, 40));
+    let _moved = rig.mib(40);
+    let counts =
+        [Call::RecordEvent, Call::SynchronizeDevice].map(|call| rig.sim.call_count_of(call));
+    assert_eq!((counts, rig.reserved_mib()), ([0, 1], 40));
+}
+
+#[test]
+fn a_guarded_blocks_padding_is_part_of_an_ooms_breakdown() {
+    let rig = Rig::new("backend:compact,guard_blocks:True").limited(10);
+    let _blocks = [rig.bytes(1), rig.mib(3)];
+    assert_eq!(rig.oom(6).breakdown.reserved_bytes(), 6 * MIB);
+}

@@ -74,7 +74,7 @@ fn it_reserves_what_the_job_holds_and_little_more() {
             "{workload}: {reserved_bytes} and {best_bytes}"
         );
         // Its many blocks of a few MiB leave slivers that are smaller than any page.
-        let room = if workload == "experts.default" { 1.03 } else { 1.015 };
+        let room = if workload == "experts.default" { 1.018 } else { 1.015 };
         let limited = run(&program, Some((requested_bytes as f64 * room) as u64));
         assert_eq!(limited.first_failure, None, "{workload}");
     }

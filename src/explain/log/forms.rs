@@ -135,7 +135,7 @@ fn read(form: Form, text: &str) -> Message {
         Form::Library => Figures::default(),
         Form::Native | Form::Snapshot => native(ours::before_our_words(text), &mut notes),
     };
-    let parts = ours::complete(text, &mut figures, &mut notes);
+    let parts = ours::complete(text, &mut figures);
     if text.0.contains("17179869184") {
         notes.push(
             "17179869184.00 GiB is how PyTorch prints a size that is unknown or not set.".into(),

@@ -7,8 +7,6 @@ use crate::job::AllocatorKind;
 
 pub(super) const OPENING: &str = "isoutofmemory:arequestfor";
 const SIGNATURE: &str = "vramsim(";
-const GUARD_NOTE: &str = "In guard mode each block takes whole pages, and the message does not say \
-    how much that adds. It can be far more than is shown, and pass for another process's memory.";
 const LONGEST_SETTINGS_BYTES: usize = 400;
 
 /// Whether an opening after this text only goes on with a message that has begun.
@@ -35,19 +33,14 @@ pub(super) fn allocator(text: Text<'_>) -> AllocatorKind {
 }
 
 /// Adds what our part of a message says. Returns its breakdown and its largest free block.
-pub(super) fn complete(
-    text: Text<'_>,
-    figures: &mut Figures,
-    notes: &mut Vec<String>,
-) -> Option<(Breakdown, u64)> {
-    let is_guarded = allocator(text) == AllocatorKind::Guard;
+pub(super) fn complete(text: Text<'_>, figures: &mut Figures) -> Option<(Breakdown, u64)> {
     let text = Text(&text.0[text.0.find(OPENING)?..]);
     figures.requested = text.after(OPENING).or(figures.requested);
     figures.segment = text.after("needs");
     figures.free = figures.free.or(text.after("thedevicehas"));
     figures.total = figures.total.or(text.after("freeof"));
     figures.limit = figures.limit.or(text.after("passesthe"));
-    let mut parts = Breakdown {
+    let parts = Breakdown {
         reserved: text.before("reserved,")?,
         live: text.before("isallocated,")?,
         pending: text.before("waitsforastream")?,
@@ -57,15 +50,7 @@ pub(super) fn complete(
         ..Breakdown::default()
     };
     let largest_bytes = text.after("ofatmost")?;
-    if is_guarded {
-        // The breakdown lacks the rest of each block's pages, but the limit was passed with them.
-        let passed_bytes = text.after("passesthe").unwrap_or(0);
-        let least_bytes = passed_bytes.saturating_sub(figures.segment.unwrap_or(0));
-        let reserved_bytes = figures.reserved().unwrap_or(0).max(least_bytes).max(parts.reserved);
-        (parts.rounding, parts.reserved) = (reserved_bytes - parts.reserved, reserved_bytes);
-        notes.push(GUARD_NOTE.to_owned());
-    }
-    let unused = [parts.rounding, parts.pending, parts.private_pools, parts.other_streams];
+    let unused = [parts.pending, parts.private_pools, parts.other_streams];
     figures.allocated = Some(parts.live);
     figures.unused = Some(unused.into_iter().fold(parts.pinned, u64::saturating_add));
     figures.private_pools = Some(parts.private_pools);

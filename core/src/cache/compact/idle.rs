@@ -41,6 +41,13 @@ impl Idle {
         self.runs.iter().map(|run| run.pages.end - run.pages.start).sum()
     }
 
+    /// Whether the request's stream has too few, and others have some.
+    pub fn must_borrow_for(&self, want: &Want) -> bool {
+        let own = self.runs.iter().filter(|run| run.stream == want.stream);
+        let own_bytes: u64 = own.map(|run| run.pages.end - run.pages.start).sum();
+        own_bytes < want.rounded_bytes.min(self.size_bytes())
+    }
+
     /// Each page's address, in the order in which to take them: the stream's own before those that
     /// need a wait, and short runs before long ones, which may yet serve a request where they are.
     pub fn in_order_for(&self, stream: Stream) -> impl Iterator<Item = u64> {

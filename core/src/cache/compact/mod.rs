@@ -12,6 +12,7 @@
 //! moving the page back is bookkeeping alone: a step that repeats soon makes no driver call. A page
 //! is in the books at one address only, and everywhere else its slot counts as unmapped.
 
+mod frugal;
 mod guard;
 mod idle;
 mod moves;
@@ -27,7 +28,7 @@ use super::pools::PoolSlot;
 use super::returns::Resource;
 use super::{DeviceCache, Driver, Supply, Want};
 use crate::device::{DeviceResult, PhysicalHandle};
-use crate::{Error, Result};
+use crate::{Error, Result, Settings};
 
 /// The driver charges for each page whatever its size, and each run of live blocks wastes about one.
 const USUAL_PAGE_BYTES: u64 = 4 << 20;
@@ -44,6 +45,8 @@ const FEW_ALIASES: usize = 64;
 struct Alias {
     handle: PhysicalHandle,
     size_bytes: u64,
+    /// The epoch in which the page left. Work may use the alias until that epoch ends.
+    epoch: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -65,13 +68,22 @@ pub(super) struct CompactBooks {
     /// The most that any miss could not have done without, and what has been mapped anew, since the last flush.
     peak_demand_bytes: u64,
     moved_bytes: u64,
+    /// What we held and the device had free together, when we last held more than ever. The
+    /// device's size overstates it by the context and by other processes.
+    reach_bytes: Option<u64>,
+    reach_measured_at_bytes: u64,
+    /// Counts the waits for the device that were made to unmap an alias.
+    epoch: u64,
+    /// Once this much is active, requests are placed [frugally](frugal).
+    frugal_from_bytes: Option<u64>,
     /// The addresses of freed guarded blocks, oldest first, kept so that nothing is mapped there.
     quarantine: VecDeque<Resource>,
 }
 
 impl CompactBooks {
-    pub fn largest_page_bytes(&self) -> u64 {
-        USUAL_PAGE_BYTES.next_multiple_of(self.facts.map_or(1, |facts| facts.granularity_bytes))
+    pub fn largest_page_bytes(&self, settings: &Settings) -> u64 {
+        let page_bytes = settings.compact_page_bytes.unwrap_or(USUAL_PAGE_BYTES);
+        page_bytes.next_multiple_of(self.facts.map_or(1, |facts| facts.granularity_bytes))
     }
 
     pub fn forget_demand(&mut self) {
@@ -145,11 +157,24 @@ impl DeviceCache {
         self.limit.bytes().unwrap_or(u64::MAX).min(total_bytes)
     }
 
+    /// A job's growth takes a few dozen readings. One that fails is left for the next time.
+    fn measure_reach(&mut self, driver: &mut Driver<'_>) {
+        let (committed_bytes, books) = (self.committed_bytes(), &mut self.compact);
+        if committed_bytes > books.reach_measured_at_bytes + books.reach_measured_at_bytes / 16
+            && let Ok(memory) = driver.home().and_then(|api| api.memory_info())
+        {
+            books.reach_bytes = Some(committed_bytes + memory.free_bytes);
+            books.reach_measured_at_bytes = committed_bytes;
+        }
+    }
+
     fn page_bytes(&self, facts: DeviceFacts) -> u64 {
-        if self.compact.has_met_pressure || self.bound_bytes() < ROOMY_BYTES {
+        let is_cramped =
+            self.bound_bytes() < ROOMY_BYTES && self.settings.compact_page_bytes.is_none();
+        if self.compact.has_met_pressure || is_cramped {
             (USUAL_PAGE_BYTES / 2).next_multiple_of(facts.granularity_bytes)
         } else {
-            self.compact.largest_page_bytes()
+            self.compact.largest_page_bytes(&self.settings)
         }
     }
 
@@ -196,7 +221,7 @@ impl DeviceCache {
 
     /// Queues every alias for unmapping, and the ranges that had nothing else. No work may use them.
     pub(super) fn drop_aliases(&mut self) {
-        if self.compact.aliases.is_empty() {
+        if !self.is_compact() {
             return;
         }
         self.return_aliases();

@@ -23,6 +23,14 @@ struct Move {
     is_mapped: bool,
 }
 
+pub(super) enum Filled {
+    /// With the free block that the window became, unless it had all its pages.
+    Done(Option<BlockId>),
+    OverLimit,
+    /// Pages would come from a stream that cannot be waited for now.
+    MustNotWait,
+}
+
 struct Plan {
     page_bytes: u64,
     idle: Idle,
@@ -71,57 +79,8 @@ impl DeviceCache {
         if !self.compact.page_sizes.is_power_of_two() && want.purpose == Purpose::Ordinary {
             self.release_misfits(driver, page_bytes)?;
         }
-        let mut took_slack = false;
-        let grown = self.try_moving(driver, want, page_bytes, Some(&mut took_slack));
-        // Slack is a luxury, which the device need not have room for.
-        if took_slack && grown == Err(DeviceError::OutOfMemory) && !self.returns.has_mappings() {
-            return self.try_moving(driver, want, page_bytes, None);
-        }
-        grown
-    }
-
-    /// Without `took_slack` to tell, it takes none.
-    fn try_moving(
-        &mut self,
-        driver: &mut Driver<'_>,
-        want: &Want,
-        page_bytes: u64,
-        mut took_slack: Option<&mut bool>,
-    ) -> DeviceResult<Growth> {
         let mut new_range = None;
-        let mut attempt = |cache: &mut Self, driver: &mut Driver<'_>| {
-            let mut may_wait = !cache.pools.is_capturing();
-            loop {
-                let idle = cache.idle_pages(want, page_bytes, may_wait);
-                let Some(window) = cache.cheapest_window(want, &idle) else {
-                    if new_range.is_some() {
-                        return Ok(Err(Refusal::Driver));
-                    }
-                    new_range = Some(cache.reserve_range(driver, want, page_bytes)?);
-                    continue;
-                };
-                let slack_bytes = took_slack.as_deref_mut().map_or(0, |took_slack| {
-                    let slack_bytes = cache.slack_bytes(want, idle.size_bytes());
-                    *took_slack = slack_bytes >= page_bytes;
-                    slack_bytes
-                });
-                let plan = cache.plan(
-                    want,
-                    window,
-                    Plan { page_bytes, idle, moves: Vec::new() },
-                    slack_bytes,
-                );
-                if plan.new_bytes() > 0 && !cache.has_room_for(plan.new_bytes()) {
-                    return Ok(Err(Refusal::Limit));
-                }
-                if cache.order_after_owners(driver, want, &plan)? {
-                    let handles = cache.map_all(driver, &plan)?;
-                    return Ok(cache.enter(want, &plan, handles).ok_or(Refusal::Driver));
-                }
-                may_wait = false;
-            }
-        };
-        let grown = attempt(self, driver);
+        let grown = self.find_and_fill(driver, want, page_bytes, &mut new_range);
         if !matches!(grown, Ok(Ok(_))) {
             new_range.inspect(|&range| self.return_range_if_unused(range));
             // Whatever the driver will not take back now stays queued.
@@ -130,8 +89,114 @@ impl DeviceCache {
         grown
     }
 
-    fn plan(&self, want: &Want, window: Range<u64>, mut plan: Plan, slack_bytes: u64) -> Plan {
-        let page_bytes = plan.page_bytes;
+    /// Tries the cheapest window, and again with less each time that something is denied.
+    fn find_and_fill(
+        &mut self,
+        driver: &mut Driver<'_>,
+        want: &Want,
+        page_bytes: u64,
+        new_range: &mut Option<BlockId>,
+    ) -> DeviceResult<Growth> {
+        let (mut may_wait, mut may_take_slack) = (!self.pools.is_capturing(), true);
+        let mut may_call_home = want.pool == PoolSlot::DEFAULT;
+        loop {
+            let idle = self.idle_pages(want, page_bytes, may_wait);
+            if std::mem::take(&mut may_call_home) && idle.must_borrow_for(want) {
+                self.call_pages_home(driver, want, idle)?;
+                match self.best_fit(want) {
+                    Some(id) => return Ok(Ok(id)),
+                    None => continue,
+                }
+            }
+            let Some(window) = self.cheapest_window(want, &idle) else {
+                if new_range.is_some() {
+                    return Ok(Err(Refusal::Driver));
+                }
+                *new_range = Some(self.reserve_range(driver, want, page_bytes)?);
+                continue;
+            };
+            if may_wait {
+                self.review_bound(want, &idle);
+            }
+            let slack_bytes = self.slack_bytes(want, idle.size_bytes()) * u64::from(may_take_slack);
+            match self.fill(driver, want, window, idle, slack_bytes) {
+                Ok(Filled::Done(block)) => return Ok(block.ok_or(Refusal::Driver)),
+                Ok(Filled::OverLimit) => return Ok(Err(Refusal::Limit)),
+                Ok(Filled::MustNotWait) => may_wait = false,
+                // Slack is a luxury, which the device need not have room for.
+                Err(DeviceError::OutOfMemory)
+                    if slack_bytes >= page_bytes && !self.returns.has_mappings() =>
+                {
+                    may_take_slack = false;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Takes back all the pages that the request's stream lost to others and that lie idle there.
+    /// That maps nothing, and one wait then does for many requests.
+    fn call_pages_home(
+        &mut self,
+        driver: &mut Driver<'_>,
+        want: &Want,
+        idle: Idle,
+    ) -> DeviceResult<()> {
+        let arena = self.pools[want.pool].arena(want.class, want.stream);
+        let (mut moves, mut homes, mut base) = (Vec::new(), BTreeSet::new(), None);
+        for &id in arena.iter().flat_map(|&arena| self.pools[arena].unmapped.values()) {
+            let block = &self.blocks[id];
+            for (&slot, alias) in self.compact.aliases.range(block.address..block.end()) {
+                // A plan is for one range.
+                if let Some((home, stream)) = idle.home_of(alias.handle)
+                    && stream != want.stream
+                    && *base.get_or_insert(self.range_of(id).0) == self.range_of(id).0
+                    && homes.insert(home)
+                {
+                    moves.push(Move { slot, from: Some(home), is_mapped: true });
+                }
+            }
+        }
+        self.carry_out(driver, want, &Plan { page_bytes: idle.page_bytes, idle, moves }).map(drop)
+    }
+
+    /// Gives each slot of the window a page. Up to `slack_bytes` are new though idle ones would do.
+    pub(super) fn fill(
+        &mut self,
+        driver: &mut Driver<'_>,
+        want: &Want,
+        window: Range<u64>,
+        idle: Idle,
+        slack_bytes: u64,
+    ) -> DeviceResult<Filled> {
+        let plan = self.plan(want, window, idle, slack_bytes);
+        self.carry_out(driver, want, &plan)
+    }
+
+    fn carry_out(
+        &mut self,
+        driver: &mut Driver<'_>,
+        want: &Want,
+        plan: &Plan,
+    ) -> DeviceResult<Filled> {
+        if plan.new_bytes() > 0 && !self.has_room_for(plan.new_bytes()) {
+            return Ok(Filled::OverLimit);
+        }
+        if !self.order_after_owners(driver, want, plan)? {
+            return Ok(Filled::MustNotWait);
+        }
+        let handles = self.map_all(driver, plan).inspect_err(|_| {
+            // Whatever the driver will not take back now stays queued.
+            let _ = self.flush_returns(driver);
+        })?;
+        let block = self.enter(want, plan, handles);
+        self.measure_reach(driver);
+        Ok(Filled::Done(block))
+    }
+
+    fn plan(&self, want: &Want, window: Range<u64>, idle: Idle, slack_bytes: u64) -> Plan {
+        let page_bytes = idle.page_bytes;
+        let mut plan = Plan { page_bytes, idle, moves: Vec::new() };
         let slots = (0..(window.end - window.start) / page_bytes)
             .map(|slot| window.start + slot * page_bytes);
         let moves = slots.filter(|slot| !self.pages.contains_key(slot)).map(|slot| {
@@ -234,7 +299,9 @@ impl DeviceCache {
             let Some(from) = step.from else { continue };
             self.pages.remove(&from);
             self.compact.aliases.remove(&step.slot);
-            self.compact.aliases.insert(from, Alias { handle, size_bytes });
+            self.compact
+                .aliases
+                .insert(from, Alias { handle, size_bytes, epoch: self.compact.epoch });
             self.compact.moved_bytes += if step.is_mapped { 0 } else { size_bytes };
         }
         let sources: BTreeSet<_> = plan.moves.iter().filter_map(|step| step.from).collect();

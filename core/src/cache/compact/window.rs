@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::idle::Idle;
 use crate::cache::blocks::{BlockId, State};
+use crate::cache::pools::Arena;
 use crate::cache::{DeviceCache, Want};
 
 /// What a slot costs, roughly in tenths of a microsecond. One that has its page costs nothing.
@@ -29,13 +30,8 @@ impl DeviceCache {
     /// The addresses of the cheapest whole slots that hold the request, if there are any.
     pub(super) fn cheapest_window(&self, want: &Want, idle: &Idle) -> Option<Range<u64>> {
         let arena = &self.pools[self.pools[want.pool].arena(want.class, want.stream)?];
-        let (search, mut best, mut seen_to) = (Search { cache: self, want, idle }, None, 0);
-        for (&address, &id) in &arena.unmapped {
-            if address < seen_to {
-                continue;
-            }
-            let gap = self.gap_around(id);
-            seen_to = gap.end;
+        let (search, mut best) = (Search { cache: self, want, idle }, None);
+        for (id, gap) in self.unmapped_gaps(arena) {
             if gap.end - gap.start >= want.rounded_bytes
                 && let (base, page_bytes) = self.range_of(id)
                 && page_bytes == idle.page_bytes
@@ -46,7 +42,19 @@ impl DeviceCache {
         best.map(|(_, start, end)| start..end)
     }
 
-    /// The run of free and unmapped blocks whose first unmapped one is this.
+    /// Each run of free and unmapped blocks that has an unmapped one, with the first of those.
+    pub(super) fn unmapped_gaps(
+        &self,
+        arena: &Arena,
+    ) -> impl Iterator<Item = (BlockId, Range<u64>)> {
+        let mut seen_to = 0;
+        arena.unmapped.iter().filter_map(move |(&address, &id)| {
+            let gap = (address >= seen_to).then(|| self.gap_around(id))?;
+            seen_to = gap.end;
+            Some((id, gap))
+        })
+    }
+
     fn gap_around(&self, id: BlockId) -> Range<u64> {
         let blocks = &self.blocks;
         let first = blocks.in_state(blocks[id].lower, State::Free).unwrap_or(id);

@@ -111,7 +111,9 @@ impl DeviceCache {
 
     fn most_growth_bytes(&self, want: &Want) -> u64 {
         if let Supply::MovedPages | Supply::Guarded = want.supply {
-            return want.rounded_bytes.next_multiple_of(self.compact.largest_page_bytes());
+            return want
+                .rounded_bytes
+                .next_multiple_of(self.compact.largest_page_bytes(&self.settings));
         }
         let segment_bytes = self.settings.segment_bytes(want.rounded_bytes);
         let page_bytes =
