@@ -14,14 +14,19 @@ concurrency:
 
 jobs:
   gpu:
-    # It needs Rust, a C compiler, the NVIDIA driver and compute-sanitizer.
+    # It needs Rust, Python, a C++ compiler, an 80 GB GPU with its driver, and compute-sanitizer.
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+      - run: |
+          python3 -m venv target/python-gpu
+          target/python-gpu/bin/pip install maturin pytest -r benches/pytorch/requirements.txt
       - run: .ci/nightly-gpu gpu-report
+        env:
+          PYTHON: target/python-gpu/bin/python
       - uses: actions/upload-artifact@v4
         if: always()
         with:

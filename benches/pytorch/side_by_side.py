@@ -5,7 +5,7 @@ Each allocator has a process of its own. Memory is measured over a workload's fi
 processes then take turns at the same later steps, so that drift in the machine reaches all alike.
 A second process on PyTorch's default shows how far two runs of one allocator differ.
 
-It needs vramsim, torchvision, transformers, peft and nvidia-ml-py, and 70 GiB of GPU memory.
+It needs vramsim, the packages in requirements.txt, and 70 GiB of GPU memory.
 The exit status is 1 if a workload fails or misses a target.
 """
 
@@ -24,16 +24,11 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 import pynvml  # noqa: E402
+import torch  # noqa: E402
 from worker import MIB, Failed, Setup, Worker  # noqa: E402
 from workloads import WORKLOADS, Workload  # noqa: E402
 
-TIMED = {
-    "default": Setup(),
-    "compact": Setup(ours="backend:compact"),
-    "again": Setup(),
-    "native": Setup(ours="backend:native"),
-    "expandable": Setup(theirs="expandable_segments:True"),
-}
+TIMED = ("default", "compact", "again", "native", "expandable")
 TURN_SECONDS = 0.1
 MOST_SLOWDOWN = 1.02
 MOST_PREDICTION_ERROR = 0.01
@@ -62,34 +57,40 @@ def take_first_steps(workers: dict[str, Worker], results: Results) -> None:
 
 
 def take_turns(workers: dict[str, Worker], seconds: float, results: Results) -> None:
-    def turn(name: str, count: int) -> float:
-        workers[name].ask(count)
-        return float(workers[name].answer())
-
     names = list(workers)
-    step_seconds = [turn(name, 3) / 3 for name in names][0]
-    count = math.ceil(TURN_SECONDS / step_seconds)
     turns: dict[str, list[float]] = {name: [] for name in names}
+    count = 1
     while sum(turns["default"]) < seconds:
         names = names[1:] + names[:1]
         for name in names:
-            turns[name].append(turn(name, count))
+            workers[name].ask(count)
+            taken, results[name]["reserved_in_all"] = workers[name].answer()
+            turns[name].append(taken)
+            results[name]["steps"] = results[name].get("steps", 0) + count
+        count = math.ceil(TURN_SECONDS * results["default"]["steps"] / sum(turns["default"]))
     for name, times in turns.items():
-        results[name] |= {"step": sum(times) / len(times) / count, "turns": times}
+        results[name] |= {"step": sum(times) / results[name]["steps"], "turns": times}
 
 
-def measure(workload: Workload, seconds: float) -> Results:
-    setups = TIMED | {"recorded": Setup(predicts=True)}
+def measure(workload: Workload, compact: str, seconds: float) -> Results:
+    setups = {
+        "default": Setup(),
+        "compact": Setup(ours=compact),
+        "again": Setup(),
+        "native": Setup(ours="backend:native"),
+        "expandable": Setup(theirs="expandable_segments:True"),
+        "recorded": Setup(predicts=compact),
+    }
     if workload.tight_mib:
         setups["tight default"] = Setup(limit_mib=workload.tight_mib)
-        setups["tight compact"] = Setup(ours="backend:compact", limit_mib=workload.tight_mib)
+        setups["tight compact"] = Setup(ours=compact, limit_mib=workload.tight_mib)
     workers = {name: Worker(workload, setup) for name, setup in setups.items()}
     results: Results = {}
     try:
         alone = [{name: worker} for name, worker in workers.items()]
         for group in alone if workload.needs_the_gpu_alone else [workers]:
             take_first_steps(group, results)
-        for name in workers.keys() - TIMED.keys():
+        for name in workers.keys() - TIMED:
             workers[name].stop()
         if not any("error" in results[name] for name in TIMED):
             take_turns({name: workers[name] for name in TIMED}, seconds, results)
@@ -144,9 +145,18 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=3, help="how long to time each allocator")
     parser.add_argument("--json", type=Path, help="where to write every figure")
+    parser.add_argument("--conf", default="", help="more settings for compact")
+    parser.add_argument(
+        "--no-cudnn-attention",
+        action="store_true",
+        help="cuDNN plans attention for each new length, which takes longer than a step",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - WORKLOADS.keys():
         parser.error(f"there is no workload {min(unknown)}")
+    compact = f"backend:compact,{arguments.conf}"
+    if arguments.no_cudnn_attention:
+        torch.backends.cuda.enable_cudnn_sdp(False)
     pynvml.nvmlInit()
     # A collection of the libraries' objects would swamp a turn.
     gc.freeze()
@@ -154,7 +164,7 @@ def main() -> int:
     print("| default's step, ms | again | expandable | native | compact |")
     everything, misses = {}, []
     for name in arguments.workloads or WORKLOADS:
-        everything[name] = results = measure(WORKLOADS[name], arguments.seconds)
+        everything[name] = results = measure(WORKLOADS[name], compact, arguments.seconds)
         print(table_row(name, results), flush=True)
         misses += [f"{name}: {miss}" for miss in judge(name, results)]
         if arguments.json:

@@ -11,9 +11,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
-from workloads import Steps, Workload
-
 import vramsim
+from workloads import Steps, Workload
 
 MIB = 1 << 20
 
@@ -24,8 +23,8 @@ class Setup:
     """vramsim's settings, or None for PyTorch's allocator."""
     theirs: str = ""
     limit_mib: int | None = None
-    predicts: bool = False
-    """Record the first steps, and ask `whatif` what compact would reserve."""
+    predicts: str = ""
+    """Record the first steps, and ask `whatif` what these settings would reserve."""
 
 
 class Failed(Exception):
@@ -70,7 +69,7 @@ def serve(workload: Workload, setup: Setup, pipe: Connection) -> None:
         count = pipe.recv()
         share_cores()
         while True:
-            pipe.send(time_steps(steps, count))
+            pipe.send((time_steps(steps, count), torch.cuda.max_memory_reserved()))
             count = pipe.recv()
     except Exception:
         pipe.send(Failed(traceback.format_exc()))
@@ -85,19 +84,21 @@ def take_first_steps(workload: Workload, setup: Setup) -> tuple[Steps, dict[str,
     if setup.limit_mib:
         fraction = setup.limit_mib * MIB / torch.cuda.mem_get_info()[1]
         torch.cuda.set_per_process_memory_fraction(fraction)
+    if setup.predicts:
+        return iter(()), {"predicted": predict(workload, setup.predicts)}
+    steps = workload.start()
+    time_steps(steps, workload.first_steps)
+    stats = torch.cuda.memory_stats()
+    return steps, {kind: stats[f"{kind}_bytes.all.peak"] for kind in ("reserved", "requested")}
+
+
+def predict(workload: Workload, conf: str) -> int:
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "run.pickle")
-        with contextlib.ExitStack() as stack:
-            if setup.predicts:
-                stack.enter_context(vramsim.record(path, stacks=None, max_entries=10_000_000))
-            steps = workload.start()
-            time_steps(steps, workload.first_steps)
-        facts = {"reserved": torch.cuda.max_memory_reserved()}
-        facts["requested"] = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-        if setup.predicts:
-            (device,) = vramsim.whatif(path, conf="backend:compact")["devices"]
-            facts["predicted"] = device["memory_stats"]["reserved_bytes.all.peak"]
-    return steps, facts
+        with vramsim.record(path, stacks=None, max_entries=None):
+            time_steps(workload.start(), workload.first_steps)
+        (device,) = vramsim.whatif(folder, conf=conf)["devices"]
+    return int(device["memory_stats"]["reserved_bytes.all.peak"])
 
 
 def time_steps(steps: Steps, count: int) -> float:

@@ -74,7 +74,9 @@ class Cuda:
 
 @pytest.fixture(scope="session")
 def gpus():
-    return count_gpus()
+    count = count_gpus()
+    assert count or os.environ.get("VRAMSIM_REQUIRE_GPU") != "1", "there is no GPU"
+    return count
 
 
 @pytest.fixture

@@ -55,15 +55,33 @@ torch.cuda.set_device(0)
 first = mib(4)
 torch.cuda.empty_cache()
 torch.cuda.memory._record_memory_history(stacks="python")
+torch.cuda.memory_snapshot()
+assert not torch._C._cuda_hasPrimaryContext(2)
 copied = second.to("cuda:0")
 assert [torch.cuda.memory_allocated(it) >> 20 for it in range(3)] == [12, 8, 0]
 del second
 assert [torch.cuda.memory_allocated(it) >> 20 for it in range(3)] == [12, 0, 0]
 traces = torch.cuda.memory._snapshot()["device_traces"]
 assert [event["action"] for event in traces[1]] == ["free_requested", "free_completed"]
-assert torch.cuda.current_device() == 0 and not torch._C._cuda_hasPrimaryContext(2)
+assert torch.cuda.current_device() == 0
 """
     cuda.run(PRELUDE + job, devices=3)
+
+
+def test_a_peer_reaches_pages_from_before_and_after_it_was_enabled(cuda):
+    job = """
+import ctypes
+def is_open_to_first_gpu(tensor):
+    flags, first_gpu = ctypes.c_uint64(), (ctypes.c_int * 2)(1, 0)
+    address = ctypes.c_uint64(tensor.data_ptr())
+    assert not ctypes.CDLL("libcuda.so.1").cuMemGetAccess(ctypes.byref(flags), first_gpu, address)
+    return flags.value == 3
+before = mib(8, "cuda:1")
+assert not is_open_to_first_gpu(before)
+before.copy_(mib(8, "cuda:0"))
+assert is_open_to_first_gpu(before) and is_open_to_first_gpu(mib(16, "cuda:1"))
+"""
+    cuda.run(PRELUDE + job, devices=2, device_bytes=1 << 30, env={"STAND_IN_PEERS": "1"})
 
 
 @pytest.mark.parametrize("conf", ["", "guard_blocks:True"])

@@ -7,7 +7,6 @@ import types
 from pathlib import Path
 
 import pytest
-
 import vramsim
 from vramsim import _shim
 

@@ -66,10 +66,9 @@ def test_a_recorded_failure_needs_no_flags(cuda, conf, allocator, device_bytes):
     assert ("PYTORCH_CUDA_ALLOC_CONF" in json.dumps(answer)) == (allocator == "pytorch")
     assert oom["cause"] == "fragmentation"
 
-    # A message cannot show how much guard mode wastes.
     [told] = vramsim.explain(message)["ooms"]
     assert told["allocator"] == allocator
-    assert "fragmentation" in [told["cause"], *(told["also"] if allocator == "guard" else [])]
+    assert told["cause"] == "fragmentation"
 
     [whatif] = vramsim.whatif(path)["devices"]
     assert not whatif["fits"] and whatif["first_failure"] == oom["event"]

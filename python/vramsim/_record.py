@@ -215,7 +215,7 @@ class Recording:
         if not self._is_running():
             self._torch = None
             if self._refusal is None and self._is_main_process():
-                _say("this process did not use CUDA, so it recorded nothing")
+                _say("the main process did not use CUDA, so it has no recording of its own")
             return
         try:
             if self._timer:

@@ -62,7 +62,7 @@ impl<D: DeviceApi> TorchAllocator<D> {
     #[inline]
     pub(crate) fn device(&self, device: DeviceId) -> Result<&Device> {
         let count = self.devices.len() as u32;
-        self.devices.get(device.0 as usize).ok_or_else(|| Error::NoSuchDevice { device, count })
+        self.devices.get(device.0 as usize).ok_or(Error::NoSuchDevice { device, count })
     }
 
     /// Allocates a block, in the pool whose scope accepts the stream.

@@ -5,6 +5,7 @@
 //!
 //! Lock order: the holders, then a device's scopes, then the core's locks.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
@@ -90,12 +91,15 @@ impl<D: DeviceApi> TorchAllocator<D> {
     ) -> Result<()> {
         self.device(device)?;
         let mut pools = self.holders.lock();
-        if !pools.contains_key(&pool) {
-            let options = source.into_iter().fold(PoolOptions::default(), PoolOptions::source);
-            self.core.raw().create_pool(pool, options.clone())?;
-            pools.insert(pool, Held { options, ..Held::default() });
-        }
-        *pools.entry(pool).or_default().counts.entry(device).or_default() += 1;
+        let held = match pools.entry(pool) {
+            Entry::Occupied(held) => held.into_mut(),
+            Entry::Vacant(new) => {
+                let options = source.into_iter().fold(PoolOptions::default(), PoolOptions::source);
+                self.core.raw().create_pool(pool, options.clone())?;
+                new.insert(Held { options, ..Held::default() })
+            }
+        };
+        *held.counts.entry(device).or_default() += 1;
         Ok(())
     }
 

@@ -4,7 +4,6 @@ import gc
 
 import pytest
 import torch
-
 import vramsim
 
 vramsim.install()
@@ -36,4 +35,5 @@ def clean_slate():
     torch.cuda.synchronize()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
-    assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == (0, 0)
+    left = (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
+    assert left == (0, 0), left

@@ -6,6 +6,8 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
+from torch._inductor import config, cudagraph_trees
 
 from . import IS_GUARDED, IS_PLAIN, MIB, clean_slate, limit, mib  # noqa: F401
 
@@ -92,9 +94,6 @@ def test_an_oom_inside_a_capture_leaves_the_allocator_usable():
 def test_reduce_overhead_trains_as_eager_does():
     if IS_GUARDED:
         pytest.skip("compiling once for each back end is enough")
-    from torch._dynamo.utils import counters
-    from torch._inductor import config, cudagraph_trees
-
     eager = network()
     graphed = copy.deepcopy(eager)
     losses = []

@@ -71,6 +71,10 @@ QUERY(cuMemCreate(Handle* physical, size_t bytes, const Properties* where),
                                           : m.take(physical, where->device, bytes, true))
 QUERY(cuMemRelease(Handle physical), m.release(physical))
 QUERY(cuMemMap(Handle address, size_t, size_t, Handle physical), m.map(address, physical))
+QUERY(cuMemSetAccess(Handle address, size_t bytes, const Access* access, size_t count),
+      m.grant(address, bytes, access, count))
+QUERY(cuMemGetAccess(uint64_t* flags, const Access* location, Handle address),
+      give(flags, (m.users[address] >> location->device & 1) * 3))
 QUERY(cuMemUnmap(Handle address, size_t bytes), m.unmap(address, bytes))
 
 CALL(cuEventCreate(Handle* event), m.create_event(event))
@@ -90,7 +94,6 @@ QUERY(cuStreamGetCaptureInfo_v2(Handle stream, int* status, Handle* id, Handle* 
 
 NOTHING(cuDevicePrimaryCtxRelease_v2)
 NOTHING(cuMemAddressFree)
-NOTHING(cuMemSetAccess)
 NOTHING(cuStreamDestroy_v2)
 NOTHING(cuThreadExchangeStreamCaptureMode)
 NOTHING(nvmlDeviceGetHandleByPciBusId_v2)

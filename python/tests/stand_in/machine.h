@@ -3,7 +3,8 @@
 // Addresses lead nowhere, and kernels and copies do nothing. Work finishes at once, except that
 // `torch.cuda._sleep` keeps its stream busy until the host waits for something.
 //
-// STAND_IN_DEVICES and STAND_IN_BYTES set the number of GPUs and the size of each.
+// STAND_IN_DEVICES and STAND_IN_BYTES set the number of GPUs and the size of each. With
+// STAND_IN_PEERS=1 they can reach each other.
 
 #pragma once
 
@@ -64,6 +65,11 @@ struct Memory {
   int holders = 1;
 };
 
+// CUmemAccessDesc.
+struct Access {
+  int location_kind, device, flags;
+};
+
 // How far a stream has come, and what an event remembers of that.
 struct Progress {
   Handle capture = 0;
@@ -93,6 +99,8 @@ struct Machine {
   // By address for plain allocations, and by handle for physical memory.
   std::map<Handle, Memory> memory;
   std::map<uint64_t, Handle> mappings;
+  // For each mapping, a bit for each device that may use it.
+  std::map<uint64_t, uint32_t> users;
   std::map<Handle, Stream> streams;
   std::map<Handle, Progress> events;
   uint64_t waits = 1;
@@ -141,6 +149,13 @@ struct Machine {
   Status map(uint64_t address, Handle physical) {
     if (!memory.count(physical) || !mappings.emplace(address, physical).second) return kInvalidValue;
     memory[physical].holders++;
+    return give(&users[address], 0);
+  }
+
+  Status grant(uint64_t address, uint64_t size_bytes, const Access* access, size_t count) {
+    for (auto it = users.lower_bound(address); it != users.lower_bound(address + size_bytes); ++it) {
+      std::for_each(access, access + count, [&](Access one) { it->second |= 1u << one.device; });
+    }
     return kOk;
   }
 

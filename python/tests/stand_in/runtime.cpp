@@ -35,7 +35,7 @@ Status cudaPeekAtLastError() { return last_error; }
 Status cudaDriverGetVersion(int* version) { return give(version, kCudaVersion); }
 Status cudaGetDevice(int* device) { return give(device, current_device()); }
 Status cudaDeviceGetAttribute(int* value) { return give(value, 1024); }
-Status cudaDeviceCanAccessPeer(int* can) { return give(can, 0); }
+Status cudaDeviceCanAccessPeer(int* can) { return give(can, setting("STAND_IN_PEERS", 0)); }
 Status cudaDeviceGetStreamPriorityRange(int* least, int* most) { return *least = 0, give(most, -3); }
 Status cudaStreamGetPriority(Handle, int* priority) { return give(priority, 0); }
 Status cudaEventElapsedTime(float* milliseconds) { return give(milliseconds, 1); }
@@ -137,6 +137,7 @@ CALL(cudaStreamGetCaptureInfo_v2(Handle stream, int* status, Handle* id, Handle*
      m.capture_info(stream, status, id, graph, count))
 
 NOTHING(__cudaPopCallConfiguration)
+NOTHING(cudaDeviceEnablePeerAccess)
 NOTHING(cudaFuncSetAttribute)
 NOTHING(cudaGraphDestroy)
 NOTHING(cudaGraphExecDestroy)
