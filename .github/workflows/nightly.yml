@@ -33,6 +33,26 @@ jobs:
           name: gpu-report
           path: gpu-report
 
+  pytorch-releases:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        torch: ["==2.8.*", "==2.10.*", "==2.13.*", ""]
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - name: Test the allocator under another release, or the newest, on the stand-in for CUDA
+        env:
+          TORCH: torch${{ matrix.torch }}
+        run: |
+          python3 -m venv target/python
+          target/python/bin/pip install . "$TORCH" numpy pytest
+          target/python/bin/pytest -rs python/tests/test_allocator.py
+
   fuzz:
     runs-on: ubuntu-latest
     timeout-minutes: 240

@@ -231,6 +231,8 @@ class Workload:
     """A limit under which PyTorch's default allocator fails."""
     needs_the_gpu_alone: bool = False
     """Its memory depends on timing, or on what is free."""
+    empties_the_cache: bool = False
+    """It does so in every step, so its time is mostly the driver's."""
 
 
 WORKLOADS = {
@@ -243,9 +245,9 @@ WORKLOADS = {
         Workload(lora_checkpointed, 6, tight_mib=3826),
         Workload(experts, 12, tight_mib=3278),
         Workload(prefetch_streams, 16),
-        Workload(graphs_and_pools, 1),
+        Workload(graphs_and_pools, 1, empties_the_cache=True),
         Workload(cudnn_benchmark, 2, needs_the_gpu_alone=True),
-        Workload(churn, 6, needs_the_gpu_alone=True),
+        Workload(churn, 6, needs_the_gpu_alone=True, empties_the_cache=True),
         Workload(compiled_graphs, 12),
         Workload(long_serving, 90),
     ]
