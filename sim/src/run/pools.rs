@@ -140,6 +140,8 @@ impl Runner<'_> {
             checker.blocks_in(&current).into_iter().any(|id| checker.free_hazard(id).is_some())
         };
         if has_hazard && self.is_generated() {
+            // Looking at the pool has settled its parked frees, which a rerun must do too.
+            self.transcript.push(Op::Restore { checkpoint: name });
             return Err(CALLERS_BUG);
         }
         self.command(&Command::Restore { device, pool, saved: segments, current })?;

@@ -48,10 +48,7 @@ impl Runner<'_> {
         }
         let live: Vec<_> = self.device.checker().live_blocks().collect();
         live.into_iter().for_each(|id| self.make_safe_to_free(id));
-        // Not by key, since a transcript that is read back numbers its blocks anew.
-        let mut blocks = Vec::from_iter(std::mem::take(&mut self.held.blocks));
-        blocks.sort_by_cached_key(|&key| self.device.checker().block_of(key).map(|id| id.address));
-        for block in blocks {
+        while let Some(block) = self.held.blocks.pop_first() {
             let _ = self.command(&Command::Free { block });
         }
     }

@@ -63,7 +63,7 @@ fn a_search_that_is_stopped_has_run_the_first_seeds() {
 
 #[test]
 fn a_seeds_transcript_is_a_scenario_that_does_the_same() {
-    for seed in 0..40 {
+    for seed in 0..100 {
         let (empty, report) = run_seed(seed, &shipped);
         let text = Scenario::new(empty.setup.clone(), report.transcript).to_string();
         let again = run(&Scenario::parse(&text).unwrap(), &empty.setup.backends[0]);
