@@ -74,6 +74,25 @@ impl DeviceApi for CudaDevice {
         call(|| unsafe { sys::cuEventRecord(event.raw(), stream.raw()) })
     }
 
+    fn record_after_users(&self, event: EventHandle, stream: Stream) -> DeviceResult<()> {
+        if !self.has_undeclared_uses {
+            return self.record_event(event, stream);
+        }
+        let object = self.events.get(event.0)?;
+        // SAFETY: the first call writes one handle, and the context and the event are alive.
+        let recorded = relaxed(|| unsafe {
+            let context = fetch(|context| sys::cuCtxGetCurrent(context))?;
+            call(|| cuda_12::cuCtxRecordEvent(context, object.raw()))
+        });
+        match recorded {
+            // Drivers before CUDA 12.5 can cover a context only by waiting for it.
+            Err(DeviceError::Unsupported) => {
+                self.synchronize_device().and_then(|()| self.record_event(event, stream))
+            }
+            recorded => recorded,
+        }
+    }
+
     fn query_event(&self, event: EventHandle) -> DeviceResult<bool> {
         let event = self.events.get(event.0)?;
         // SAFETY: the event is alive.

@@ -33,6 +33,7 @@ macro_rules! symbols {
 
 symbols! {
     cuCtxCreate_v2(context: *mut CUcontext, flags: c_uint, device: CUdevice);
+    cuCtxRecordEvent(context: CUcontext, event: sys::CUevent);
     cuGraphNodeGetDependencies(node: CUgraphNode, nodes: *mut CUgraphNode, count: *mut usize);
     cuStreamGetCaptureInfo_v2(
         stream: CUstream,

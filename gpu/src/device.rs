@@ -55,6 +55,7 @@ pub struct CudaDevice {
     pub(crate) peers: Mutex<Peers>,
     pub(crate) has_virtual_memory: bool,
     pub(crate) has_pools: bool,
+    pub(crate) has_undeclared_uses: bool,
     pub(crate) runs_test_kernels: bool,
     pub(crate) gpus: Vec<Arc<Gpu>>,
 }
@@ -105,6 +106,7 @@ impl CudaDevice {
             peers: Mutex::default(),
             retired_streams: Mutex::default(),
             borrowed_streams: Mutex::default(),
+            has_undeclared_uses: false,
             runs_test_kernels: false,
             foreign_contexts: Mutex::default(),
             graphs: Table::new(DeviceError::InvalidHandle),
@@ -130,6 +132,14 @@ impl CudaDevice {
                 Gpu { handle: only.handle, is_primary: false, context: Mutex::default() };
             self.gpus.push(Arc::new(stand_in));
         }
+        self
+    }
+
+    /// The same driver for callers that, as PyTorch allows, may free a block while another stream
+    /// still uses it unrecorded. See [`record_after_users`](vramsim_core::DeviceApi::record_after_users).
+    #[must_use]
+    pub fn with_undeclared_uses(mut self) -> Self {
+        self.has_undeclared_uses = true;
         self
     }
 

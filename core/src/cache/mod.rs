@@ -297,14 +297,18 @@ impl DeviceCache {
     #[inline(always)]
     fn want(&self, request: &Request, pool: PoolSlot) -> Want {
         let rounded_bytes = self.settings.rounded_bytes(request.size_bytes);
-        let has_source = pool != PoolSlot::DEFAULT && self.pools[pool].options.source.is_some();
+        let needs_segments = pool != PoolSlot::DEFAULT && {
+            // Free pages merge, so an unsplit block of them could be all that the pool has.
+            let options = &self.pools[pool].options;
+            options.source.is_some() || (options.no_split && self.supply == Supply::MovedPages)
+        };
         Want {
             requested_bytes: request.size_bytes,
             rounded_bytes,
             class: SizeClass::of(rounded_bytes),
             stream: request.stream.stream,
             pool,
-            supply: if has_source { Supply::Segment } else { self.supply },
+            supply: if needs_segments { Supply::Segment } else { self.supply },
             purpose: request.purpose,
             tag: request.tag,
         }

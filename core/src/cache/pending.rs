@@ -13,7 +13,7 @@ use super::pools::PoolSlot;
 use super::returns::Resource;
 use super::{DeviceCache, Driver};
 use crate::device::{CaptureNode, DeviceError, DeviceResult, EventHandle};
-use crate::{DeviceId, DeviceStream, Result, Stream};
+use crate::{DeviceApi, DeviceId, DeviceStream, Result, Stream};
 
 #[derive(Clone, Debug, Default)]
 struct Uses {
@@ -45,14 +45,38 @@ impl StreamUses {
         self.by_block.entry(id).or_default()
     }
 
+    /// Keeps an event for later use.
+    pub fn spare(&mut self, device: DeviceId, event: EventHandle) {
+        self.spare_events.push((device, event));
+    }
+
     fn record(&mut self, driver: &mut Driver<'_>, on: DeviceStream) -> DeviceResult<EventHandle> {
-        let api = driver.on(on.device)?;
-        let event = match self.spare_events.iter().rposition(|&(device, _)| device == on.device) {
+        self.record_with(driver, on.device, |api, event| api.record_event(event, on.stream))
+    }
+
+    /// An event after all work that may use the memory that is free on a stream of this device.
+    pub fn record_after_users(
+        &mut self,
+        driver: &mut Driver<'_>,
+        stream: Stream,
+    ) -> DeviceResult<EventHandle> {
+        self.record_with(driver, driver.home_id(), |api, event| {
+            api.record_after_users(event, stream)
+        })
+    }
+
+    fn record_with(
+        &mut self,
+        driver: &mut Driver<'_>,
+        device: DeviceId,
+        record: impl FnOnce(&dyn DeviceApi, EventHandle) -> DeviceResult<()>,
+    ) -> DeviceResult<EventHandle> {
+        let api = driver.on(device)?;
+        let event = match self.spare_events.iter().rposition(|&(other, _)| other == device) {
             Some(position) => self.spare_events.swap_remove(position).1,
             None => api.create_event()?,
         };
-        let recorded = api.record_event(event, on.stream).map(|()| event);
-        recorded.inspect_err(|_| self.spare_events.push((on.device, event)))
+        record(api, event).map(|()| event).inspect_err(|_| self.spare(device, event))
     }
 
     /// Fails if the stream is gone, even if one on another device now has its handle. Only
@@ -65,16 +89,19 @@ impl StreamUses {
         Ok(())
     }
 
-    /// Makes one stream's later work wait for all that another, of the same device, has queued.
+    /// Makes a stream's later work, or else the host, wait for the users of another's free memory.
     pub fn order(
         &mut self,
         driver: &mut Driver<'_>,
         first: Stream,
-        then: Stream,
+        then: Option<Stream>,
     ) -> DeviceResult<()> {
-        let event = self.record(driver, driver.home_id().stream(first))?;
-        self.spare_events.push((driver.home_id(), event));
-        driver.home()?.stream_wait_event(then, event)
+        let event = self.record_after_users(driver, first)?;
+        self.spare(driver.home_id(), event);
+        match then {
+            Some(stream) => driver.home()?.stream_wait_event(stream, event),
+            None => driver.home()?.synchronize_event(event),
+        }
     }
 
     /// Records an event for the block on one stream.
@@ -190,6 +217,7 @@ impl DeviceCache {
     }
 
     pub(super) fn return_spare_events(&mut self) {
+        self.forget_epoch_ends();
         for (device, event) in self.uses.spare_events.drain(..) {
             self.returns.push(Resource::Event(device, event));
         }

@@ -89,6 +89,15 @@ pub trait DeviceApi: Send + Sync {
     /// Moves the event to the end of the stream's queued work. Both must be of one device.
     fn record_event(&self, event: EventHandle, stream: Stream) -> DeviceResult<()>;
 
+    /// Records an event that covers all work that may use memory which was freed on `stream`.
+    ///
+    /// The allocator calls it before that memory changes streams or loses a mapping. The default
+    /// suits callers that record or order every use before the free. PyTorch's may order one only
+    /// before the stream's next work, and for them the event must cover the whole device.
+    fn record_after_users(&self, event: EventHandle, stream: Stream) -> DeviceResult<()> {
+        self.record_event(event, stream)
+    }
+
     /// Whether the work before the event has finished.
     fn query_event(&self, event: EventHandle) -> DeviceResult<bool>;
 
@@ -121,7 +130,7 @@ pub trait DeviceApi: Send + Sync {
     }
 
     /// Whether the stream's owner may have destroyed it without the driver's knowledge. The
-    /// allocator then waits for the whole device where it would name that stream unasked.
+    /// allocator then never names it unasked, so its idle memory stays with it until a flush.
     fn may_have_vanished(&self, _stream: Stream) -> bool {
         false
     }

@@ -34,6 +34,29 @@ fn mappings_and_addresses_stay_bounded() {
         assert!(held.mappings <= 4 * held.handles + 64 && held.ranges <= 2, "{held:?}");
     });
     assert!(rig.sim.call_count_of(Call::Unmap) > 0, "the run never met the bound");
+    assert_eq!(rig.sim.call_count_of(Call::SynchronizeDevice), 0);
+}
+
+#[test]
+fn old_mappings_outlive_a_stream_that_is_behind_and_still_stay_bounded() {
+    let rig = on_a_large_device("");
+    rig.sim.hold_stream(Stream::DEFAULT).unwrap();
+    churn(&rig, 20_000, || {
+        let [unmaps, waits] =
+            [Call::Unmap, Call::SynchronizeDevice].map(|call| rig.sim.call_count_of(call));
+        assert!(unmaps == 0 || waits > 0);
+        let held = rig.sim.resources();
+        assert!(held.mappings <= 5 * held.handles + 64, "{held:?}");
+    });
+    assert_eq!(rig.stats().num_sync_all_streams, 1);
+}
+
+#[test]
+fn a_pool_that_never_splits_hands_out_no_more_than_one_earlier_request() {
+    let rig = on_a_large_device("");
+    let pool = rig.pool(PoolOptions::default().no_split(true));
+    drop([(); 10].map(|()| rig.mib_in(&pool, 40)));
+    assert_eq!(rig.mib_in(&pool, 12).size_bytes(), 40 * MIB);
 }
 
 #[test]
@@ -138,10 +161,10 @@ fn a_stream_that_may_have_vanished_is_not_named() {
     let borrowed = rig.stream();
     rig.sim.mark_as_borrowed(borrowed.stream);
     drop(rig.mib_on(borrowed, 40));
-    let _moved = rig.mib(40);
+    let _fresh = rig.mib(40);
     let counts =
         [Call::RecordEvent, Call::SynchronizeDevice].map(|call| rig.sim.call_count_of(call));
-    assert_eq!((counts, rig.reserved_mib()), ([0, 1], 40));
+    assert_eq!((counts, rig.reserved_mib()), ([0, 0], 80));
 }
 
 #[test]

@@ -79,9 +79,9 @@ impl DeviceCache {
             return Ok(None);
         }
         self.limit.resolve(driver)?;
-        self.drop_surplus_aliases(driver)?;
+        self.drop_surplus_aliases(driver, want)?;
         let facts = self.compact.facts(driver)?;
-        let idle = self.idle_pages(want, self.page_bytes(facts), true);
+        let idle = self.idle_pages(driver, want, self.page_bytes(facts), true);
         self.review_bound(want, &idle);
         let Some(Spot { address, window: (start, end), .. }) = self.best_spot(want, &idle) else {
             return Ok(None);
@@ -133,7 +133,7 @@ impl DeviceCache {
         let mut in_the_way = self.aliases_in_the_way(start..end, idle);
         Spot {
             touched_bytes: end.min(down(gap.end)).saturating_sub(start.max(up(gap.start))),
-            needs_wait: in_the_way.any(|(_, alias)| alias.epoch == self.compact.epoch),
+            needs_wait: in_the_way.any(|(_, alias)| self.compact.epochs.may_be_in_use(&alias)),
             gap_bytes: gap.end - gap.start,
             address: block.start,
             window: (start, end),
@@ -161,9 +161,8 @@ impl DeviceCache {
         idle: &Idle,
     ) -> DeviceResult<()> {
         let in_the_way: Vec<_> = self.aliases_in_the_way(window, idle).collect();
-        if in_the_way.iter().any(|(_, alias)| alias.epoch == self.compact.epoch) {
-            driver.home()?.synchronize_device()?;
-            self.compact.epoch += 1;
+        if in_the_way.iter().any(|(_, alias)| self.compact.epochs.may_be_in_use(alias)) {
+            self.finish_epoch(driver)?;
         }
         for (address, Alias { size_bytes, .. }) in in_the_way {
             self.compact.aliases.remove(&address);

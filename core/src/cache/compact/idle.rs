@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::cache::blocks::BlockId;
 use crate::cache::pools::PoolSlot;
-use crate::cache::{DeviceCache, Want};
+use crate::cache::{DeviceCache, Driver, Want};
 use crate::device::PhysicalHandle;
 use crate::{SizeClass, Stream};
 
@@ -71,7 +71,13 @@ impl DeviceCache {
         free.filter(|&id| self.blocks[id].is_expandable)
     }
 
-    pub(super) fn idle_pages(&self, want: &Want, page_bytes: u64, may_wait: bool) -> Idle {
+    pub(super) fn idle_pages(
+        &self,
+        driver: &Driver<'_>,
+        want: &Want,
+        page_bytes: u64,
+        may_wait: bool,
+    ) -> Idle {
         let mut idle = Idle { page_bytes, runs: Vec::new(), homes: FxHashMap::default() };
         // A private pool takes a page only once its last work has finished.
         if want.pool != PoolSlot::DEFAULT && !may_wait {
@@ -81,7 +87,9 @@ impl DeviceCache {
             let stream = self.pools[self.blocks[block].arena].stream;
             let has_size =
                 self.compact.page_sizes.is_power_of_two() || self.range_of(block).1 == page_bytes;
-            let can_move = has_size && (may_wait || stream == want.stream);
+            let can_move = has_size
+                && (stream == want.stream
+                    || (may_wait && !driver.anywhere().may_have_vanished(stream)));
             Some(IdleRun { pages: self.whole_pages(block).filter(|_| can_move)?, block, stream })
         }));
         idle.runs.sort_unstable_by_key(|run| run.pages.start);

@@ -12,6 +12,7 @@
 //! moving the page back is bookkeeping alone: a step that repeats soon makes no driver call. A page
 //! is in the books at one address only, and everywhere else its slot counts as unmapped.
 
+mod aliases;
 mod frugal;
 mod guard;
 mod idle;
@@ -20,14 +21,15 @@ mod window;
 
 use std::collections::{BTreeMap, VecDeque};
 
+use aliases::{Alias, Epochs};
 pub(super) use guard::Guarded;
 
-use super::blocks::{BlockId, State};
+use super::blocks::BlockId;
 use super::native::{Growth, PRIVATE_ORDER};
 use super::pools::PoolSlot;
 use super::returns::Resource;
 use super::{DeviceCache, Driver, Supply, Want};
-use crate::device::{DeviceResult, PhysicalHandle};
+use crate::device::DeviceResult;
 use crate::{Error, Result, Settings};
 
 /// The driver charges for each page whatever its size, and each run of live blocks wastes about one.
@@ -37,17 +39,6 @@ const ROOMY_BYTES: u64 = 8 << 30;
 const DEFAULT_SLACK: f64 = 0.02;
 /// Slack is earned: a byte of it for this many that had to be mapped anew.
 const MOVED_BYTES_PER_SLACK_BYTE: u64 = 128;
-/// Aliases are unmapped once there are this many for each page, and a few more.
-const MOST_ALIASES_PER_PAGE: usize = 2;
-const FEW_ALIASES: usize = 64;
-
-#[derive(Clone, Copy, Debug)]
-struct Alias {
-    handle: PhysicalHandle,
-    size_bytes: u64,
-    /// The epoch in which the page left. Work may use the alias until that epoch ends.
-    epoch: u64,
-}
 
 #[derive(Clone, Copy, Debug)]
 struct DeviceFacts {
@@ -72,8 +63,7 @@ pub(super) struct CompactBooks {
     /// device's size overstates it by the context and by other processes.
     reach_bytes: Option<u64>,
     reach_measured_at_bytes: u64,
-    /// Counts the waits for the device that were made to unmap an alias.
-    epoch: u64,
+    epochs: Epochs,
     /// Once this much is active, requests are placed [frugally](frugal).
     frugal_from_bytes: Option<u64>,
     /// The addresses of freed guarded blocks, oldest first, kept so that nothing is mapped there.
@@ -206,34 +196,5 @@ impl DeviceCache {
             .saturating_sub(committed_bytes);
         // Demand overstates a request that starts in a page which is there, so it alone grows nothing.
         if books.has_met_pressure { 0 } else { room_bytes.min(slack_bytes) }
-    }
-
-    /// Keeps mappings bounded. It is rare, since as many must be made again before the next time.
-    fn drop_surplus_aliases(&mut self, driver: &mut Driver<'_>) -> DeviceResult<()> {
-        let most = MOST_ALIASES_PER_PAGE * self.pages.len() + FEW_ALIASES;
-        if self.compact.aliases.len() <= most || self.pools.is_capturing() {
-            return Ok(());
-        }
-        driver.home()?.synchronize_device()?;
-        self.drop_aliases();
-        self.flush_returns(driver)
-    }
-
-    /// Queues every alias for unmapping, and the ranges that had nothing else. No work may use them.
-    pub(super) fn drop_aliases(&mut self) {
-        if !self.is_compact() {
-            return;
-        }
-        self.return_aliases();
-        let firsts = self.segments.values().map(|segment| segment.first);
-        let unmapped: Vec<_> =
-            firsts.filter(|&id| self.blocks[id].state == State::Unmapped).collect();
-        unmapped.into_iter().for_each(|id| self.return_range_if_unused(id));
-    }
-
-    pub(super) fn return_aliases(&mut self) {
-        for (address, Alias { size_bytes, .. }) in std::mem::take(&mut self.compact.aliases) {
-            self.returns.push(Resource::Mapping { address, size_bytes });
-        }
     }
 }

@@ -73,7 +73,7 @@ impl DeviceCache {
         if want.rounded_bytes > facts.total_bytes {
             return Ok(Err(Refusal::Driver));
         }
-        self.drop_surplus_aliases(driver)?;
+        self.drop_surplus_aliases(driver, want)?;
         let page_bytes = self.page_bytes(facts);
         self.compact.page_sizes |= 1 << page_bytes.ilog2();
         if !self.compact.page_sizes.is_power_of_two() && want.purpose == Purpose::Ordinary {
@@ -100,7 +100,7 @@ impl DeviceCache {
         let (mut may_wait, mut may_take_slack) = (!self.pools.is_capturing(), true);
         let mut may_call_home = want.pool == PoolSlot::DEFAULT;
         loop {
-            let idle = self.idle_pages(want, page_bytes, may_wait);
+            let idle = self.idle_pages(driver, want, page_bytes, may_wait);
             if std::mem::take(&mut may_call_home) && idle.must_borrow_for(want) {
                 self.call_pages_home(driver, want, idle)?;
                 match self.best_fit(want) {
@@ -226,18 +226,14 @@ impl DeviceCache {
     ) -> DeviceResult<bool> {
         // A pool's graph may be launched on any stream, so for a pool the host waits instead.
         let is_private = want.pool != PoolSlot::DEFAULT;
+        let waiter = Some(want.stream).filter(|_| !is_private);
         for owner in plan.owners().into_iter().filter(|&owner| is_private || owner != want.stream) {
             let api = driver.home()?;
             if api.capture_status(want.stream)?.is_some() {
                 return Ok(false);
             }
-            let capture = match owner != want.stream && api.may_have_vanished(owner) {
-                true => Err(DeviceError::InvalidHandle),
-                false => api.capture_status(owner),
-            };
-            let ordered = capture.and_then(|capture| match capture {
-                None if is_private => api.synchronize_stream(owner).map(|()| true),
-                None => self.uses.order(driver, owner, want.stream).map(|()| true),
+            let ordered = api.capture_status(owner).and_then(|capture| match capture {
+                None => self.uses.order(driver, owner, waiter).map(|()| true),
                 Some(_) => Ok(false),
             });
             match ordered {
@@ -301,7 +297,7 @@ impl DeviceCache {
             self.compact.aliases.remove(&step.slot);
             self.compact
                 .aliases
-                .insert(from, Alias { handle, size_bytes, epoch: self.compact.epoch });
+                .insert(from, Alias { handle, size_bytes, epoch: self.compact.epochs.current });
             self.compact.moved_bytes += if step.is_mapped { 0 } else { size_bytes };
         }
         let sources: BTreeSet<_> = plan.moves.iter().filter_map(|step| step.from).collect();
