@@ -57,7 +57,7 @@ def install(conf: str | None = None) -> None:
             _replace_allocator(torch, wanted)
             _installed_conf = wanted
             _warn_of_ignored_variables(wanted)
-        elif wanted != _installed_conf:
+        elif sorted(wanted.split(",")) != sorted(_installed_conf.split(",")):
             raise Error(
                 f"the allocator is installed already with {_installed_conf}, and cannot change to "
                 f"{wanted}. Give the settings in one place."
@@ -135,7 +135,7 @@ def _warn_of_ignored_variables(conf: str) -> None:
         if lost := [item for item in items if item and not item.startswith(harmless)]:
             warnings.warn(
                 f"{name} does not reach vramsim's allocator. To keep {','.join(lost)}, put it in "
-                f"{CONF_VARIABLE}.",
+                f"{CONF_VARIABLE}, with backend:native if it is about splitting or collecting.",
                 stacklevel=3,
             )
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):

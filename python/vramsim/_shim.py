@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,8 +48,12 @@ def load(torch: TorchBuild) -> ctypes.CDLL:
             cache.mkdir(parents=True, exist_ok=True)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=cache))
             stack.enter_context(_turn(cache / f"{name}.lock"))
-        except OSError:
-            # A read-only home costs a compilation in each process, and nothing more.
+        except OSError as error:
+            warnings.warn(
+                f"vramsim cannot write to {cache} ({error.strerror}), so each process compiles its "
+                f"shim again. Set {CACHE_VARIABLE} to another folder.",
+                stacklevel=4,
+            )
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
             cache = Path(scratch)
         with contextlib.suppress(OSError):

@@ -43,11 +43,11 @@ impl<D: DeviceApi> TorchAllocator<D> {
     }
 
     /// The settings that will do nothing. A limit may yet be set, so that warning is left out.
-    pub fn warnings(&self) -> Result<Vec<Warning>> {
+    pub fn warnings(&self) -> Result<Vec<String>> {
         let first = self.core.devices().next();
         let mut warnings = first.map_or(Ok(Vec::new()), |device| self.core.warnings(device))?;
         warnings.retain(|&warning| warning != Warning::CollectionWithoutLimit);
-        Ok(warnings)
+        Ok(warnings.iter().map(Warning::to_string).chain(self.conf.idle_keys()).collect())
     }
 
     /// What Python's exception says.

@@ -38,6 +38,7 @@ fn reserved_mib(torch: &Torch) -> u64 {
 fn the_back_end_is_compact_unless_another_is_named() {
     for (typed, meant) in [
         ("", "backend:compact"),
+        ("native", "backend:native"),
         (" guard_blocks: True, ", "backend:compact,guard_blocks:True"),
         ("\"backend:compact\"\r", "backend:compact"),
         ("max_split_size_mb:64,backend:native", "max_split_size_mb:64,backend:native"),
@@ -142,4 +143,15 @@ fn an_oom_reads_as_pytorchs_and_then_as_ours() {
         MiB is allocated by PyTorch, and 1024.00 KiB is reserved by PyTorch but unallocated. \
         vramsim (backend:compact,per_process_memory_fraction:0.1): device 0 is out of memory";
     assert!(message.starts_with(opening), "{message}");
+}
+
+#[test]
+fn settings_that_do_nothing_are_named() {
+    let idle = start("max_split_size_mb:64,pinned_num_register_threads:2,expandable_segments:True");
+    let expected = [
+        "max_split_size_mb:64 does nothing without backend:native",
+        "pinned_num_register_threads:2 does nothing here; put it in PYTORCH_CUDA_ALLOC_CONF",
+    ];
+    assert_eq!(idle.warnings().unwrap(), expected);
+    assert_eq!(start("backend:native,max_split_size_mb:64").warnings(), Ok(Vec::new()));
 }

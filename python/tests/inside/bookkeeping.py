@@ -94,6 +94,20 @@ def test_a_recorded_stream_holds_a_block_back():
     assert torch.cuda.memory_stats()["active_bytes.all.current"] == 32 * MIB
 
 
+def test_a_stream_that_takes_anothers_pages_follows_users_that_were_never_recorded():
+    if IS_PLAIN or IS_GUARDED:
+        pytest.skip("only compact moves pages between streams")
+    owner, third = torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(owner):
+        block = mib(64)
+    torch.cuda._sleep(2_000_000_000)
+    del block
+    with torch.cuda.stream(third):
+        mib(64)
+    assert torch.cuda.memory_reserved() == 64 * MIB
+    assert not third.record_event().query()
+
+
 def test_a_destroyed_external_stream_is_never_named():
     driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     torch.cuda.synchronize()
@@ -136,10 +150,17 @@ def test_a_pool_lends_its_memory_when_asked_to():
 
 def test_a_pool_takes_its_segments_from_the_allocator_it_is_given():
     driver, live = ctypes.CDLL("libcuda.so.1"), set()
-    word = ctypes.c_uint64
+    word, garbage, refusals = ctypes.c_uint64, [mib(8)], []
+    torch.cuda.memory._record_memory_history(stacks="python")
 
     @ctypes.CFUNCTYPE(word, word, ctypes.c_int, word)
     def allocate(size, device, stream):
+        # Python's collector can do the first of these at any time.
+        garbage.clear()
+        try:
+            torch.cuda.memory_allocated()
+        except RuntimeError as error:
+            refusals.append(str(error))
         address = word()
         driver.cuMemAlloc_v2(ctypes.byref(address), word(size))
         live.add(address.value)
@@ -155,7 +176,8 @@ def test_a_pool_takes_its_segments_from_the_allocator_it_is_given():
     pool = torch.cuda.MemPool(source)
     with torch.cuda.use_mem_pool(pool):
         block = mib(40)
-    assert live == {block.data_ptr()}
+    assert live == {block.data_ptr()} and torch.cuda.memory_allocated() == 40 * MIB
+    assert "a MemPool's allocator may free tensors, but not" in refusals[0]
     del block, pool
     assert not live
 
@@ -283,7 +305,7 @@ def test_misuse_is_an_error_that_names_the_cause():
 
 
 def test_sending_a_mapped_tensor_to_another_process_says_what_to_do():
-    if IS_PLAIN or IS_GUARDED:
-        pytest.skip("the driver decides for these blocks, and the stand-in has no IPC")
+    if IS_PLAIN:
+        pytest.skip("a plain segment can be sent")
     with pytest.raises(RuntimeError, match="Send a CPU copy, or install it with backend:native"):
         mib(1).untyped_storage()._share_cuda_()

@@ -44,6 +44,23 @@ def test_memory_that_changes_streams_is_not_overwritten_early():
     assert [int(largest) for largest in sums] == list(range(1, 9))
 
 
+def test_a_third_stream_cannot_overwrite_what_the_main_one_still_reads():
+    """PyTorch lets the owner wait for the reader before its next work, with no record_stream."""
+    main, owner, third = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()
+    least = []
+    for value in range(1, 5):
+        owner.wait_stream(main)
+        with torch.cuda.stream(owner):
+            block = mib(96).fill_(value)
+        main.wait_stream(owner)
+        torch.cuda._sleep(100_000_000)
+        least.append(block.min())
+        del block
+        with torch.cuda.stream(third):
+            mib(96).zero_()
+    assert [int(value) for value in least] == [1, 2, 3, 4]
+
+
 def test_graphs_replay_correctly_while_other_memory_comes_and_goes():
     model, graphs, pool = network(), [], None
     with torch.no_grad():

@@ -180,6 +180,15 @@ struct Machine {
     return give(&events[event], streams[stream].progress);
   }
 
+  Status record_everything(Handle event) {
+    Progress all;
+    for (const auto& [_, stream] : streams) {
+      if (stream.progress.capture) return kCaptureForbids;
+      all.busy_during = std::max(all.busy_during, stream.progress.busy_during);
+    }
+    return give(&events[event], all);
+  }
+
   Status follow(Handle stream, Handle event) {
     if (!events.count(event)) return kInvalidHandle;
     Progress& progress = streams[stream].progress;

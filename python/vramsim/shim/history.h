@@ -172,10 +172,11 @@ class History {
 
   bool is_enabled() const { return is_enabled_; }
 
-  // Whether calls must go through `around`. After a fork the locks may be held for ever.
-  bool is_watching() const {
-    return C10_UNLIKELY(is_enabled_ || has_trackers_) && !vramsim_has_forked();
-  }
+  // Whether calls must go through `around`.
+  bool is_watching() const { return C10_UNLIKELY(is_enabled_ || has_trackers_) && may_lock(); }
+
+  // After a fork, and inside a pool's own allocator, the locks may never be released.
+  static bool may_lock() { return !vramsim_has_forked() && !vramsim_is_reentered(); }
 
   // Makes a call about one device. Its events get a stack if the options reach `level`.
   template <typename Call>
@@ -196,6 +197,8 @@ class History {
   }
 
   void configure(HistoryOptions options, theirs::CreateContextFn gatherer, bool clears) {
+    TORCH_CHECK(may_lock(), "the memory history cannot be changed in a forked process, or by a "
+                            "MemPool's allocator");
     options.max_entries = std::max<size_t>(options.max_entries, 1);
     if (!options.is_enabled || !gatherer) options.stacks = RecordContext::NEVER;
     if (gatherer) gatherer_ = gatherer;
@@ -213,7 +216,7 @@ class History {
   }
 
   void annotate(const std::vector<std::pair<std::string, std::string>>& metadata) {
-    if (!is_enabled_ || vramsim_has_forked()) return;
+    if (!is_enabled_ || !may_lock()) return;
     AnnotationEntry entry(c10::cuda::current_device(), 0);
     entry.time_.t_ = now_us();
     for (const auto& [name, value] : metadata) entry.recordUserMetadata(name, value);

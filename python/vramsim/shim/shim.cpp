@@ -63,7 +63,8 @@ class Shim final : public theirs::CUDAAllocator {
     const uint64_t address = to_address(pointer);
     const auto free = [&] { return vramsim_free(address); };
     const bool is_traced = c10::impl::GPUTrace::get_trace() || c10::memoryProfilingEnabled();
-    if (!is_traced && !history_.is_watching()) return check_unless_gone(free());
+    const bool is_seen = is_traced ? History::may_lock() : history_.is_watching();
+    if (!is_seen) return check_unless_gone(free());
     Block block{};
     if (Failure* failure = vramsim_find(address, &block)) return check_unless_gone(failure);
     if (const auto* tracer = c10::impl::GPUTrace::get_trace()) {
@@ -280,12 +281,13 @@ class Shim final : public theirs::CUDAAllocator {
 
   theirs::ShareableHandle shareIpcHandle(void* pointer) override {
     const Segment segment = segment_of(pointer);
+    Settings settings{};
+    check(vramsim_read_settings(&settings));
+    TORCH_CHECK(settings.is_native && !segment.is_expandable,
+                "vramsim's allocator cannot send this CUDA tensor to another process under ", conf_,
+                ". Send a CPU copy, or install it with backend:native alone.");
     cudaIpcMemHandle_t handle;
-    if (segment.is_expandable || cudaIpcGetMemHandle(&handle, to_pointer(segment.address))) {
-      (void)cudaGetLastError();
-      TORCH_CHECK(false, "vramsim's allocator cannot send this CUDA tensor to another process under ",
-                  conf_, ". Send a CPU copy, or install it with backend:native alone.");
-    }
+    C10_CUDA_CHECK(cudaIpcGetMemHandle(&handle, to_pointer(segment.address)));
     const auto offset = static_cast<ptrdiff_t>(to_address(pointer) - segment.address);
     return {offset, std::string(handle.reserved, sizeof handle.reserved)};
   }
@@ -302,15 +304,26 @@ class Shim final : public theirs::CUDAAllocator {
   void* take(size_t size_bytes, Stream stream) {
     Block block{};
     const auto allocate = [&] { return vramsim_allocate(size_bytes, stream, &block); };
-    if (const Outcome failure{history_.around(stream.device, RecordContext::STATE, allocate)}) {
-      if (failure->kind == Failure::Kind::OutOfMemory) report(*failure, size_bytes, stream.device);
-      check(failure);
+    Outcome failure(history_.around(stream.device, RecordContext::STATE, allocate));
+    const auto is_oom = [&] { return failure && failure->kind == Failure::Kind::OutOfMemory; };
+    if (is_oom() && others_have_freed_memory()) {
+      failure.reset(history_.around(stream.device, RecordContext::STATE, allocate));
     }
+    if (is_oom()) report(*failure, size_bytes, stream.device);
+    check(failure);
     if (const auto* tracer = c10::impl::GPUTrace::get_trace()) {
       (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, block.address);
     }
     tell_profiler(block, 1);
     return to_pointer(block.address);
+  }
+
+  // PyTorch's hooks for that, of which one frees the tensors that other processes have let go.
+  static bool others_have_freed_memory() {
+    auto* const hooks = c10::FreeCudaMemoryCallbacksRegistry();
+    const auto names = hooks->Keys();
+    const auto frees = [&](const std::string& name) { return hooks->Create(name)->Execute(); };
+    return std::count_if(names.begin(), names.end(), frees) > 0;
   }
 
   // Observers take snapshots and run Python, so no lock is held.

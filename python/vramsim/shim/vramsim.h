@@ -67,7 +67,7 @@ struct Settings {
   uint64_t max_split_bytes;
   double collection_threshold;
   uint64_t divisions[16];
-  bool expandable_segments, reuse_during_capture;
+  bool is_native, expandable_segments, reuse_during_capture;
 };
 
 struct Checkpoint;
@@ -97,6 +97,7 @@ extern "C" {
 Failure* vramsim_start(const char* conf, uint16_t torch_major, uint16_t torch_minor,
                        Visitor<Text> warnings) noexcept;
 bool vramsim_has_forked() noexcept;
+bool vramsim_is_reentered() noexcept;
 void vramsim_drop_failure(Failure*) noexcept;
 
 Failure* vramsim_allocate(uint64_t size_bytes, Stream, Block*) noexcept;

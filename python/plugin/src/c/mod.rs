@@ -9,6 +9,7 @@ mod callbacks;
 mod failure;
 mod pools;
 mod readings;
+mod reentry;
 mod streams;
 
 use std::ffi::{CStr, c_char};
@@ -33,8 +34,21 @@ fn with_plugin(call: impl FnOnce(&Plugin) -> Result<(), Error>) -> Outcome {
         let plugin = PLUGIN.get().ok_or_else(|| {
             Failure::new(Kind::Other, "CUDA has not started; call torch.cuda.init() first")
         })?;
-        let result = if vramsim_has_forked() { Err(Error::Forked) } else { call(plugin) };
-        result.map_err(|error| Failure::of(&error, &plugin.describe(&error)))
+        let fail = |error| Failure::of(&error, &plugin.describe(&error));
+        if vramsim_has_forked() {
+            return Err(fail(Error::Forked));
+        }
+        if reentry::vramsim_is_reentered() {
+            let message =
+                "a MemPool's allocator may free tensors, but not call vramsim's otherwise";
+            return Err(Failure::new(Kind::Other, message));
+        }
+        let result = call(plugin).map_err(fail);
+        while let Some(address) = reentry::next_put_off_free() {
+            // Its caller is gone, and a destructor could not have reported a failure either.
+            let _ = plugin.free(address);
+        }
+        result
     })
 }
 
@@ -89,9 +103,10 @@ unsafe extern "C" fn vramsim_start(
         if PLUGIN.get().is_none() {
             let version = TorchVersion::new(torch_major, torch_minor);
             let conf = Conf::parse(&conf.to_string_lossy(), version).map_err(refuse)?;
-            let plugin = Plugin::new(CudaDevice::new().map_err(refuse)?, conf).map_err(refuse)?;
+            let driver = CudaDevice::new().map_err(refuse)?.with_undeclared_uses();
+            let plugin = Plugin::new(driver, conf).map_err(refuse)?;
             for warning in PLUGIN.get_or_init(|| plugin).warnings().map_err(refuse)? {
-                warnings.visit(&warning.to_string().as_str().into());
+                warnings.visit(&warning.as_str().into());
             }
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! Statistics, segments, events and settings. Visitors run with no lock held.
 
-use vramsim_core::{Action, BlockState, DeviceId, SegmentInfo, SizeClass};
+use vramsim_core::{Action, Backend, BlockState, DeviceId, SegmentInfo, SizeClass};
 
 use super::callbacks::Visitor;
 use super::{Outcome, Pool, with_plugin};
@@ -184,6 +184,7 @@ struct Settings {
     max_split_bytes: u64,
     collection_threshold: f64,
     divisions: [u64; 16],
+    is_native: bool,
     expandable_segments: bool,
     reuse_during_capture: bool,
 }
@@ -196,6 +197,7 @@ extern "C" fn vramsim_read_settings(settings: &mut Settings) -> Outcome {
             max_split_bytes: read.max_split_bytes().unwrap_or(u64::MAX),
             collection_threshold: read.collection_threshold().unwrap_or(0.0),
             divisions: read.divisions().try_into().unwrap_or_default(),
+            is_native: read.backend() == Backend::Native,
             expandable_segments: read.expandable_segments(),
             reuse_during_capture: read.reuse_during_capture(),
         };
