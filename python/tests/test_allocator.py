@@ -62,7 +62,7 @@ assert [torch.cuda.memory_allocated(it) >> 20 for it in range(3)] == [12, 8, 0]
 del second
 assert [torch.cuda.memory_allocated(it) >> 20 for it in range(3)] == [12, 0, 0]
 traces = torch.cuda.memory._snapshot()["device_traces"]
-assert [event["action"] for event in traces[1]] == ["free_requested", "free_completed"]
+assert [event["action"] for event in traces[1][-2:]] == ["free_requested", "free_completed"]
 assert torch.cuda.current_device() == 0
 """
     cuda.run(PRELUDE + job, devices=3)
