@@ -18,6 +18,7 @@ def mib(size, device="cuda"):
 def run_inside(cuda, file, conf):
     options = ["-q", "-rs", "--tb=short", "-p", "no:cacheprovider", "--noconftest"]
     environment = {"VRAMSIM_ALLOC_CONF": conf, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    environment["PYTEST_ADDOPTS"] = ""
     done = cuda.python("-m", "pytest", *options, INSIDE / file, env=environment)
     print(done.stdout)
     assert " passed" in done.stdout and "vramsim:" not in done.stderr
