@@ -59,12 +59,14 @@ def take_first_steps(workers: dict[str, Worker], results: Results) -> None:
 
 
 def take_turns(workers: dict[str, Worker], seconds: float, results: Results) -> None:
-    names = list(workers)
-    turns: dict[str, list[float]] = {name: [] for name in names}
+    # Whoever meets a shape first may fill a library's cache on disk for the rest, so the control
+    # always goes first.
+    names = [name for name in workers if name != "again"]
+    turns: dict[str, list[float]] = {name: [] for name in workers}
     count = 1
     while sum(turns["default"]) < seconds:
         names = names[1:] + names[:1]
-        for name in names:
+        for name in ["again", *names]:
             workers[name].ask(count)
             taken, results[name]["reserved_in_all"] = workers[name].answer()
             turns[name].append(taken)
