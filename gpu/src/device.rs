@@ -94,7 +94,8 @@ impl CudaDevice {
     /// A driver on the same devices and contexts that knows none of this one's streams or events.
     #[must_use]
     pub fn on_same_contexts(&self) -> Self {
-        Self { runs_test_kernels: self.runs_test_kernels, ..Self::on(self.gpus.clone()) }
+        let Self { has_undeclared_uses, runs_test_kernels, .. } = *self;
+        Self { has_undeclared_uses, runs_test_kernels, ..Self::on(self.gpus.clone()) }
     }
 
     fn on(gpus: Vec<Arc<Gpu>>) -> Self {
