@@ -26,10 +26,6 @@ jobs:
       - run: .ci/run
         env:
           RUSTUP_TOOLCHAIN: stable
-      - uses: actions/upload-artifact@v4
-        with:
-          name: wheel
-          path: target/wheel/*.whl
 
   pip-from-source:
     runs-on: ubuntu-latest
@@ -40,6 +36,11 @@ jobs:
           persist-credentials: false
       - run: pipx install 'maturin==1.*'
       - run: .ci/packages pip
+      - run: .ci/wheel build --release
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel
+          path: target/wheel/*.whl
 
   cudarc-versions:
     runs-on: ubuntu-latest
