@@ -49,7 +49,7 @@ def install(conf: str | None = None) -> None:
     global _installed_conf
     if _installed_conf is not None and conf is None:
         return
-    wanted = _read_conf(conf)
+    wanted = read_conf(conf, "the allocator's settings")
     # Under the launcher this import calls us back, so it comes before the lock.
     torch = _import_torch()
     with _lock:
@@ -69,8 +69,8 @@ def installed_conf() -> str | None:
     return _installed_conf
 
 
-def _read_conf(conf: object) -> str:
-    source = "the allocator's settings"
+def read_conf(conf: object, source: str) -> str:
+    """Checks the settings that `source` gave, or with None those in the environment."""
     if conf is None:
         source, conf = CONF_VARIABLE, os.environ.get(CONF_VARIABLE, "")
     if not isinstance(conf, str):

@@ -15,11 +15,11 @@ import sys
 
 from . import _native, _unused
 from ._errors import Error
+from ._install import CONF_VARIABLE, read_conf
 from ._launched import INSTALL_VARIABLE, RECORD_VARIABLE
 from ._record_file import JOB_START, Destination
 
 _BOOTSTRAP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_bootstrap")
-_CONF_VARIABLE = "VRAMSIM_ALLOC_CONF"
 
 
 def launch(request: _native.Launch) -> int:
@@ -77,12 +77,8 @@ def _this_python() -> list[str]:
 
 
 def _for_allocator(conf: str | None) -> dict[str, str]:
-    source = _CONF_VARIABLE if conf is None else "--conf"
-    settings = {} if conf is None else {_CONF_VARIABLE: conf}
-    try:
-        _native.check_allocator_conf(os.environ.get(_CONF_VARIABLE, "") if conf is None else conf)
-    except ValueError as error:
-        raise Error(f"{source}: {error}") from error
+    read_conf(conf, "--conf")
+    settings = {} if conf is None else {CONF_VARIABLE: conf}
     return {INSTALL_VARIABLE: "1", **settings}
 
 
