@@ -84,7 +84,7 @@ impl StreamUses {
     pub fn check_home(&mut self, driver: &mut Driver<'_>, stream: Stream) -> DeviceResult<()> {
         if stream != Stream::DEFAULT {
             let event = self.record(driver, driver.home_id().stream(stream))?;
-            self.spare_events.push((driver.home_id(), event));
+            self.spare(driver.home_id(), event);
         }
         Ok(())
     }
@@ -278,7 +278,7 @@ impl DeviceCache {
         event: EventHandle,
         id: BlockId,
     ) {
-        self.uses.spare_events.push((device, event));
+        self.uses.spare(device, event);
         self.uses.of(id).unfinished_events -= 1;
         self.complete_if_unused(driver, id);
     }

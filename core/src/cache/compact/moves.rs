@@ -32,7 +32,6 @@ pub(super) enum Filled {
 }
 
 struct Plan {
-    page_bytes: u64,
     idle: Idle,
     /// By slot.
     moves: Vec<Move>,
@@ -40,7 +39,7 @@ struct Plan {
 
 impl Plan {
     fn new_bytes(&self) -> u64 {
-        self.moves.iter().filter(|step| step.from.is_none()).count() as u64 * self.page_bytes
+        self.moves.iter().filter(|step| step.from.is_none()).count() as u64 * self.idle.page_bytes
     }
 
     /// The runs of consecutive pages among these, which are in ascending order.
@@ -48,8 +47,8 @@ impl Plan {
         let mut runs: Vec<Range<u64>> = Vec::new();
         for address in addresses {
             match runs.last_mut().filter(|run| run.end == address) {
-                Some(run) => run.end += self.page_bytes,
-                None => runs.push(address..address + self.page_bytes),
+                Some(run) => run.end += self.idle.page_bytes,
+                None => runs.push(address..address + self.idle.page_bytes),
             }
         }
         runs
@@ -157,7 +156,7 @@ impl DeviceCache {
                 }
             }
         }
-        self.carry_out(driver, want, &Plan { page_bytes: idle.page_bytes, idle, moves }).map(drop)
+        self.carry_out(driver, want, &Plan { idle, moves }).map(drop)
     }
 
     /// Gives each slot of the window a page. Up to `slack_bytes` are new though idle ones would do.
@@ -196,7 +195,7 @@ impl DeviceCache {
 
     fn plan(&self, want: &Want, window: Range<u64>, idle: Idle, slack_bytes: u64) -> Plan {
         let page_bytes = idle.page_bytes;
-        let mut plan = Plan { page_bytes, idle, moves: Vec::new() };
+        let mut plan = Plan { idle, moves: Vec::new() };
         let slots = (0..(window.end - window.start) / page_bytes)
             .map(|slot| window.start + slot * page_bytes);
         let moves = slots.filter(|slot| !self.pages.contains_key(slot)).map(|slot| {
@@ -252,7 +251,7 @@ impl DeviceCache {
         driver: &mut Driver<'_>,
         plan: &Plan,
     ) -> DeviceResult<Vec<PhysicalHandle>> {
-        let size_bytes = plan.page_bytes;
+        let size_bytes = plan.idle.page_bytes;
         let (mut handles, mut mapped) = (Vec::with_capacity(plan.moves.len()), Vec::new());
         let mut calls = || {
             for step in &plan.moves {
@@ -289,7 +288,7 @@ impl DeviceCache {
 
     /// Moves the pages in the books, and returns the free block that the window became.
     fn enter(&mut self, want: &Want, plan: &Plan, handles: Vec<PhysicalHandle>) -> Option<BlockId> {
-        let size_bytes = plan.page_bytes;
+        let size_bytes = plan.idle.page_bytes;
         for (step, handle) in plan.moves.iter().zip(handles) {
             self.pages.insert(step.slot, handle);
             let Some(from) = step.from else { continue };
