@@ -5,7 +5,7 @@
 use std::error::Error;
 use std::time::Instant;
 
-use vramsim_sim::replay::{Options, replay};
+use vramsim_replay::{Options, replay};
 
 const SAMPLE: &str = "traces/samples/gpt2_varlen.default.pickle.xz";
 /// Rounds go on for this long, since the kernel counts CPU time in ticks.

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use vramsim_core::device::{Access, AccessKind, CurrentDevice, Workbench};
 use vramsim_core::{Allocator, Block, DeviceApi, DeviceId, DeviceStream, Settings};
 use vramsim_gpu::CudaDevice;
-use vramsim_sim::replay::{Program, Step, Trial, replay};
+use vramsim_replay::{Program, Step, Trial, replay};
 
 const DEVICE: DeviceId = DeviceId(0);
 const MIB: u64 = 1 << 20;

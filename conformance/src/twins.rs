@@ -7,8 +7,8 @@ use vramsim_core::{
     Action, Allocator, Backend, DeviceApi, Error, Event, PoolId, PoolOptions, Request, Route,
     Stream,
 };
+use vramsim_replay::{self as replay, Slot, Step, Work};
 use vramsim_sim::SimDevice;
-use vramsim_sim::replay::{self, Slot, Step, Work};
 
 use crate::case::{BACK_ENDS, Bench, DEVICE, MIB, Outcome, Stop, ensure};
 use crate::suite::Planned;

@@ -4,7 +4,6 @@ pub mod check;
 pub mod device;
 mod digest;
 mod named;
-pub mod replay;
 pub mod run;
 pub mod scenario;
 pub mod simulate;

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 use vramsim_core::{Action, DeviceId};
-use vramsim_sim::replay::recorded_conf;
+use vramsim_replay::recorded_conf;
 use vramsim_traces::Snapshot;
 
 use crate::job::{Job, JobError, Place, RequestLog};

@@ -1,7 +1,7 @@
 //! A recorded program at any batch.
 
 use vramsim_core::Result;
-use vramsim_sim::replay::{Program, Step};
+use vramsim_replay::{Program, Step};
 
 use super::Batch;
 use super::law::Law;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use vramsim_core::{BlockState, Tag};
-use vramsim_sim::replay::{Layout, Program, Step};
+use vramsim_replay::{Layout, Program, Step};
 use vramsim_traces::Stacks;
 
 use crate::job::Run;

@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use vramsim_sim::replay::Step;
+use vramsim_replay::Step;
 use vramsim_traces::Stage;
 
 use super::Sample;

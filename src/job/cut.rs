@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use vramsim_core::BlockState;
-use vramsim_sim::replay::{Program, Step};
+use vramsim_replay::{Program, Step};
 
 use crate::text::Mebibytes;
 
@@ -70,7 +70,7 @@ impl Cut {
 }
 
 /// Each named block's slot and requested size.
-fn blocks_of(layout: &vramsim_sim::replay::Layout) -> impl Iterator<Item = (u32, u64)> {
+fn blocks_of(layout: &vramsim_replay::Layout) -> impl Iterator<Item = (u32, u64)> {
     let blocks = layout.runs.iter().flat_map(|run| &run.blocks);
     let in_use = blocks.filter(|block| block.state != BlockState::Free);
     layout.blocks.iter().zip(in_use).map(|((slot, _), block)| (slot.0, block.requested_bytes))

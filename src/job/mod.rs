@@ -15,7 +15,7 @@ use request_log::with_segments;
 use serde::Serialize;
 pub use size::{Size, SizeSource};
 use vramsim_core::{Action, DeviceId, Settings, TorchVersion};
-use vramsim_sim::replay::{self, Replay, ReplayError, Step};
+use vramsim_replay::{self as replay, Replay, ReplayError, Step};
 use vramsim_traces::Snapshot;
 
 use crate::text::{Printable, grouped};

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use vramsim_core::{Action, Backend, DeviceId, Settings, TorchVersion};
-use vramsim_sim::replay::{self, BoundKind, Options, Replay, ReplayError};
+use vramsim_replay::{self as replay, BoundKind, Options, Replay, ReplayError};
 use vramsim_traces::{Note, Snapshot};
 
 use crate::text::Mebibytes;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 use vramsim_core::Settings;
-use vramsim_sim::replay::{Bound, BoundKind, Inferred};
+use vramsim_replay::{Bound, BoundKind, Inferred};
 
 use super::{Card, Noted};
 use crate::text::Mebibytes;

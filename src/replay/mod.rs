@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use vramsim_core::{BlockState, DeviceId, SegmentInfo, Tag};
-use vramsim_sim::replay as sim;
-pub use vramsim_sim::replay::{Options, ReplayError};
+use vramsim_replay as sim;
+pub use vramsim_replay::{Options, ReplayError};
 use vramsim_traces::Snapshot;
 
 use crate::job::request_log::laid_out;

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde::Serialize;
 use vramsim_core::{BlockState, Tag};
-use vramsim_sim::replay::{Program, Step};
+use vramsim_replay::{Program, Step};
 use vramsim_traces::{Frame, Stacks};
 
 /// Multiplies the size of every block whose stack passes through a site. 0 drops them.

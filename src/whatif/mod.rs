@@ -274,7 +274,7 @@ pub(crate) fn caveats(world: &World<'_>) -> Vec<String> {
 /// Whether a large block is freed with no request in between and the cache is then emptied, as
 /// cuDNN's benchmark does.
 fn has_workspace_search(run: &Run<'_>) -> bool {
-    use vramsim_sim::replay::Step::{Allocate, EmptyCache, Free};
+    use vramsim_replay::Step::{Allocate, EmptyCache, Free};
     let large_bytes = run.replay.stats.requested_bytes.all.peak / 4;
     run.replay.program.entries.windows(3).any(|steps| {
         matches!(

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use rayon::prelude::*;
 use vramsim_core::{Backend, Result, Settings};
-use vramsim_sim::replay::{Program, Step, Trial, TrialResult};
+use vramsim_replay::{Program, Step, Trial, TrialResult};
 
 use crate::job::{Run, Size, SizeSource};
 

@@ -2,7 +2,7 @@
 
 use vramsim_core::{Action, DeviceId};
 use vramsim_gpu::Result;
-use vramsim_sim::replay::{Options, replay};
+use vramsim_replay::{Options, replay};
 
 use crate::rig::{Rig, full_of, with_gpu};
 

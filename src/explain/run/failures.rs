@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use vramsim_core::Action;
-use vramsim_sim::replay::{BoundKind, Replay};
+use vramsim_replay::{BoundKind, Replay};
 
 use super::{Moment, Subject, patterns};
 use crate::explain::cause::Figures;

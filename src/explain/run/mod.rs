@@ -14,7 +14,7 @@ pub use patterns::{Growth, Spike, Step};
 use serde::Serialize;
 pub(crate) use timeline::Timeline;
 use vramsim_core::{Action, DeviceId, PoolId, SegmentInfo, Settings, Stream};
-use vramsim_sim::replay::{Replay, ReplayError, recorded_conf, recorded_settings};
+use vramsim_replay::{Replay, ReplayError, recorded_conf, recorded_settings};
 use vramsim_traces::{Snapshot, TraceEvent};
 
 use super::oom::Oom;

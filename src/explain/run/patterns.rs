@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 use vramsim_core::Action;
-use vramsim_sim::replay::Replay;
+use vramsim_replay::Replay;
 use vramsim_traces::TraceEvent;
 
 use super::moment::{Holder, Moment};

@@ -1,7 +1,7 @@
 //! What the recording itself shows of memory over time.
 
 use vramsim_core::{Action, BlockState};
-use vramsim_sim::replay::Replay;
+use vramsim_replay::Replay;
 use vramsim_traces::TraceEvent;
 
 /// The bytes in use after each event.

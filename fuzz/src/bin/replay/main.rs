@@ -7,7 +7,7 @@ mod job;
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
 use vramsim_core::TorchVersion;
-use vramsim_sim::replay::{Options, replay};
+use vramsim_replay::{Options, replay};
 
 use damage::Damage;
 use job::{Conf, DEVICE, Job, Size};

@@ -11,9 +11,9 @@ use super::memory::{is_growth, is_release};
 use super::puzzle::{Puzzle, Solved};
 use super::scribe::{Reading, Scribe};
 use super::start::Start;
-use crate::replay::compare::{Cursor, Divergence, compare_final_state};
-use crate::replay::program::Entry;
-use crate::replay::runner::{DEVICE, DriverAnswer, Runner};
+use crate::compare::{Cursor, Divergence, compare_final_state};
+use crate::program::Entry;
+use crate::runner::{DEVICE, DriverAnswer, Runner};
 
 /// A limit that refuses nothing. Unlike no limit at all, it keeps garbage collection running.
 pub(super) const BOUNDLESS: u64 = u64::MAX;

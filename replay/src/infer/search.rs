@@ -10,7 +10,7 @@ use super::guess::Guess;
 use super::simplify::simplify;
 use super::start::Start;
 use super::walk::Walk;
-use crate::replay::{Options, ReplayError};
+use crate::{Options, ReplayError};
 
 /// The first release that breaks ties by the age of segments, and records each event's pool.
 const AFTER_DEFAULT: TorchVersion = TorchVersion::new(2, 12);

@@ -8,8 +8,8 @@ use super::Evidence;
 use super::calls::{Episode, Kind, RestoredRun};
 use super::guess::Guess;
 use super::memory::{is_growth, is_release};
-use crate::replay::program::{Entry, Layout, Step, Work};
-use crate::replay::runner::DEVICE;
+use crate::program::{Entry, Layout, Step, Work};
+use crate::runner::DEVICE;
 
 /// The calls that the program made just before the episode's request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -8,8 +8,8 @@ use vramsim_traces::TraceEvent;
 
 use super::Contradiction;
 use super::memory::Memory;
-use crate::replay::program::{Slot, Work};
-use crate::replay::recording::Recording;
+use crate::program::{Slot, Work};
+use crate::recording::Recording;
 
 /// A block that is freed, or is there at the end, without an `alloc` event.
 #[derive(Clone, Copy, Debug)]

@@ -10,7 +10,7 @@ use vramsim_core::{Action, Bytes, PoolId, SegmentInfo, Settings, SizeClass, Stre
 use vramsim_traces::TraceEvent;
 
 use super::Contradiction;
-use crate::replay::recording::{MAX_DEVICE_BYTES, Recording};
+use crate::recording::{MAX_DEVICE_BYTES, Recording};
 
 /// Pages of one stream and size class this close together are taken to share an address range.
 /// Separate ranges lie more than a device's size apart.

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use vramsim_core::{DeviceId, Settings};
-use vramsim_sim::replay::{Program, Slot, Step, Trial, TrialResult, replay};
+use vramsim_replay::{Program, Slot, Step, Trial, TrialResult, replay};
 
 use crate::support::{Recording, corpus, samples};
 

@@ -7,8 +7,8 @@ use vramsim_core::device::{CurrentDevice, Workbench};
 use vramsim_core::{
     Action, Allocator, Block, DeviceApi, DeviceId, PoolOptions, Request, Settings, Tag,
 };
+use vramsim_replay::{Options, replay};
 use vramsim_sim::SimDevice;
-use vramsim_sim::replay::{Options, replay};
 use vramsim_traces::{Frame, Recorder, Snapshot};
 
 const DEVICE: DeviceId = DeviceId(1);

@@ -11,7 +11,7 @@ use super::Evidence;
 use super::calls::Kind;
 use super::start::Start;
 use super::walk::Walk;
-use crate::replay::compare::Difference;
+use crate::compare::Difference;
 
 /// Pools that the file does not name get ids from here on, far above any that PyTorch issues.
 const FIRST_UNNAMED_POOL: u64 = 1 << 32;

@@ -11,8 +11,8 @@ use vramsim_core::{Action, BlockInfo, BlockState, SegmentInfo, SizeClass};
 use super::blocks::OldBlock;
 use super::guess::Guess;
 use super::{Contradiction, Evidence};
-use crate::replay::program::{Layout, Program, StartSegment};
-use crate::replay::runner::DEVICE;
+use crate::program::{Layout, Program, StartSegment};
+use crate::runner::DEVICE;
 
 const MAX_SLACK_BYTES: u64 = 1 << 20;
 

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use vramsim_core::DeviceId;
-use vramsim_sim::replay::{Options, Replay, ReplayError, replay};
+use vramsim_replay::{Options, Replay, ReplayError, replay};
 use vramsim_traces::Snapshot;
 
 const SUFFIX: &str = ".pickle.xz";

@@ -12,9 +12,9 @@ use super::memory::{is_growth, is_release};
 use super::search::{MAX_WALKED_EVENTS, best_guess};
 use super::start::Start;
 use super::{Contradiction, Evidence, Inference};
-use crate::replay::compare::{Difference, Divergence};
-use crate::replay::recording::Recording;
-use crate::replay::{Options, ReplayError};
+use crate::compare::{Difference, Divergence};
+use crate::recording::Recording;
+use crate::{Options, ReplayError};
 
 /// How many other addresses are tried for a misplaced block.
 const MAX_CORRECTIONS: usize = 48;
@@ -22,7 +22,7 @@ const MAX_CORRECTIONS: usize = 48;
 const MAX_SUSPECTS: usize = 8;
 
 /// Infers the program behind a recording that was made under `settings`.
-pub(in crate::replay) fn infer(
+pub(crate) fn infer(
     recording: &Recording<'_>,
     settings: &Settings,
     options: &Options,

@@ -1,7 +1,7 @@
 //! Histories that begin mid-run, made by dropping the start of real ones as a full ring does.
 
 use vramsim_core::Action;
-use vramsim_sim::replay::Options;
+use vramsim_replay::Options;
 
 use crate::support::{Recording, corpus, exact, sample, samples, spread, try_replay};
 

@@ -1,6 +1,6 @@
 //! Recordings as they are: every decision and every statistic must be PyTorch's.
 
-use vramsim_sim::replay::{BoundKind, Options, ReplayError, replay};
+use vramsim_replay::{BoundKind, Options, ReplayError, replay};
 
 use crate::support::{Recording, corpus, exact, samples};
 

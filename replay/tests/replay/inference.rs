@@ -1,8 +1,8 @@
 //! What is inferred must be what the recorded program did.
 
 use vramsim_core::{Action, Allocator, DeviceId, Settings, Tag, TorchVersion};
+use vramsim_replay::{BoundKind, Inferred, Options};
 use vramsim_sim::SimDevice;
-use vramsim_sim::replay::{BoundKind, Inferred, Options};
 use vramsim_traces::{Snapshot, TraceEvent};
 
 use crate::support::{exact, sample, try_replay};
@@ -121,7 +121,7 @@ fn a_recorded_key_of_a_newer_release_is_left_out() {
     let mut snapshot = sample("churn.cap_split64");
     snapshot.settings.as_mut().unwrap().raw_conf = "pinned_future:8, max_split_size_mb:64".into();
     exact("newer", &snapshot);
-    assert_eq!(vramsim_sim::replay::recorded_settings(&snapshot).1, ["pinned_future"]);
+    assert_eq!(vramsim_replay::recorded_settings(&snapshot).1, ["pinned_future"]);
 }
 
 #[test]

@@ -15,7 +15,7 @@ const UNBOUNDED: Pressure = Pressure { limit_bytes: None, driver_refuses: false 
 
 /// What held the allocator back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::replay) struct Pressure {
+pub(crate) struct Pressure {
     pub limit_bytes: Option<u64>,
     pub driver_refuses: bool,
 }

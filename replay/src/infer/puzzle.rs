@@ -15,8 +15,8 @@ use super::guess::Guess;
 use super::memory::{is_growth, is_release};
 use super::scribe::{Calls, Reading};
 use super::walk::{BOUNDLESS, World};
-use crate::replay::compare::Divergence;
-use crate::replay::runner::DEVICE;
+use crate::compare::Divergence;
+use crate::runner::DEVICE;
 
 /// What an explanation assumes, in units that make one unrecorded call cost [`CALL`].
 pub(super) type Cost = i64;

@@ -1,7 +1,7 @@
 //! Replay must be able to fail: a wrong event, setting or size shows where it first matters.
 
 use vramsim_core::{Action, BlockState, Settings, Tag};
-use vramsim_sim::replay::{Difference, Options, ReplayError};
+use vramsim_replay::{Difference, Options, ReplayError};
 use vramsim_traces::{Snapshot, TraceEvent};
 
 use crate::support::{replayed, sample, samples, spread, try_replay};
