@@ -24,6 +24,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod atomic_file;
 mod error;
 mod input;
 mod interner;
@@ -37,6 +38,7 @@ mod rmm;
 mod tree;
 mod write;
 
+pub use atomic_file::AtomicFile;
 pub use error::{FileKind, ReadError};
 pub use model::{
     Annotation, DetailsId, DetailsTable, EventDetails, Frame, Note, RecordedSettings, Snapshot,

@@ -2,14 +2,15 @@
 
 mod pickler;
 
-use std::fs;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use vramsim_core::{Action, BlockInfo, BlockState, SegmentInfo, SizeClass};
 
 use self::pickler::Pickler;
-use crate::{Annotation, EventDetails, Note, RecordedSettings, Snapshot, Stage, TraceEvent};
+use crate::{
+    Annotation, AtomicFile, EventDetails, Note, RecordedSettings, Snapshot, Stage, TraceEvent,
+};
 
 const DIVISION_KEYS: [&str; 16] = [
     "1", "2", "4", "8", "16", "32", "64", "128", "256", "512", "1024", "2048", "4096", "8192",
@@ -47,26 +48,9 @@ pub fn write(snapshot: &Snapshot, output: impl Write) -> io::Result<()> {
     pickler.end()
 }
 
-/// Writes `snapshot` to `path`, which is replaced whole or not at all.
-///
-/// A link is followed, and a pipe or device is written to in place.
+/// Writes `snapshot` to `path` as an [`AtomicFile`].
 pub fn write_path(snapshot: &Snapshot, path: impl AsRef<Path>) -> io::Result<()> {
-    let existing = fs::metadata(&path).ok();
-    if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
-        return write(snapshot, fs::File::create(path)?);
-    }
-    let path = fs::canonicalize(&path).or_else(|_| std::path::absolute(&path))?;
-    // Created like any other file, so that its permissions are not a temporary file's.
-    let mut temporary = tempfile::Builder::new()
-        .prefix(".vramsim")
-        .make_in(path.parent().unwrap_or(&path), |path| fs::File::create_new(path))?;
-    if let Some(metadata) = existing {
-        temporary.as_file().set_permissions(metadata.permissions())?;
-    }
-    write(snapshot, &mut temporary)?;
-    temporary.as_file().sync_all()?;
-    temporary.persist(path)?;
-    Ok(())
+    AtomicFile::create(path)?.write(|output| write(snapshot, output))
 }
 
 fn segment<'a>(out: &mut Pickler<'a, impl Write>, segment: &'a SegmentInfo) -> io::Result<()> {

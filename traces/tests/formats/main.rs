@@ -1,6 +1,7 @@
 //! The reader and writer, through their public interface.
 #![cfg(test)]
 
+mod atomic_file;
 mod limits;
 mod opcodes;
 mod python;
