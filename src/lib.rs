@@ -1,23 +1,36 @@
 //! Answers about PyTorch memory snapshots, worked out with no GPU.
 //!
-//! Each answer is plain data, which serialises to the JSON that the `vramsim` command prints and
-//! displays as its text.
+//! [`ask`] has one function for each answer, which [`load`]s its inputs and takes a [`Question`].
+//! Each answer is plain data, with its [`advice`] and its [`caveat`]s. It serialises to the JSON
+//! that the `vramsim` command prints, and displays as its text.
 
+pub mod advice;
+pub mod ask;
+pub mod caveat;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod commands;
 pub mod config;
 pub mod diff;
+mod experiment;
 pub mod explain;
 pub mod fit;
 pub mod job;
+pub mod load;
+mod oom;
+mod question;
 pub mod replay;
 pub mod report;
+mod search;
+mod shell;
 mod sites;
 mod size;
 mod text;
 pub mod tune;
 pub mod whatif;
 
+pub use experiment::Verdict;
+pub use question::Question;
+pub use shell::Shell;
 pub use size::{ParseSizeError, parse_size};
-pub use text::Printable;
+pub use text::{Mebibytes, Printable};

@@ -89,6 +89,7 @@ def test_conform_starts_copies_of_itself():
     assert report["passed"] and left == {"library_unloaded_under_a_block"}
 
 
-def test_run_still_takes_scenarios():
+def test_scenarios_have_their_own_command():
     scenario = next((samples.FOLDER / "../../sim/scenarios/incidents").glob("*.scenario"))
-    assert " 0 failed" in command("run", scenario).stdout
+    assert " 0 failed" in command("scenario", scenario).stdout
+    assert "`vramsim scenario`" in command("run", scenario, status=2).stderr

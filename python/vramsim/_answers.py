@@ -9,13 +9,13 @@ not.
 from collections.abc import Iterable, Mapping
 
 from ._errors import Error
-from ._question import Answer, Evidence, Path, Question, Trace, path_word
+from ._inputs import Answer, Path, Trace, TraceOrError, ask, path_text, trace_input, traces_or_errors
 
 Size = int | float | str
 
 
 def explain(
-    *inputs: Evidence,
+    *inputs: TraceOrError,
     capacity: Size | None = None,
     limit: Size | None = None,
     gpu: str | None = None,
@@ -33,14 +33,11 @@ def explain(
     instead. `limit` is the per-process limit. `shell` is the one that remedies are written for, or
     "python". `device` picks one device, and `torch` a release's rules, such as "2.5".
     """
-    question = Question(
-        "explain", capacity=capacity, limit=limit, gpu=gpu, shell=shell, device=device, torch=torch
-    )
-    return question.ask(*question.evidence(inputs))
+    return ask("explain", traces_or_errors(inputs), locals())
 
 
 def report(
-    *inputs: Evidence,
+    *inputs: TraceOrError,
     output: Path,
     capacity: Size | None = None,
     limit: Size | None = None,
@@ -53,11 +50,8 @@ def report(
 
     Returns the page's path as "output", and its "verdict".
     """
-    question = Question(
-        "report", capacity=capacity, limit=limit, gpu=gpu, shell=shell, device=device, torch=torch
-    )
-    question.add_flag("output", path_word(output))
-    return question.ask(*question.evidence(inputs))
+    output = path_text(output)
+    return ask("report", traces_or_errors(inputs), locals())
 
 
 def whatif(
@@ -79,17 +73,11 @@ def whatif(
     `{"model.py:120": 0.5}`, and `drop` names sites to leave out. `output` also gets the simulated
     run, as a snapshot. The rest are as for `explain`. Each of the answer's "devices" has "fits".
     """
-    question = Question(
-        "whatif", conf=conf, capacity=capacity, limit=limit, gpu=gpu, device=device, torch=torch
-    )
     if not isinstance(scale, Mapping | None):
         raise Error('scale maps call sites to factors, as in {"model.py:120": 0.5}')
-    for site, factor in (scale or {}).items():
-        question.add_flag("scale", f"{site}={factor}")
-    for dropped in _several(drop):
-        question.add_flag("drop", dropped)
-    question.add_flag("output", None if output is None else path_word(output))
-    return question.ask(question.trace(trace))
+    drop = _several(drop)
+    output = None if output is None else path_text(output)
+    return ask("whatif", [trace_input(trace)], locals())
 
 
 def tune(
@@ -109,12 +97,7 @@ def tune(
     `no_expandable` rules out expandable segments, and `no_async` the cudaMallocAsync back end. The
     rest are as for `explain`. Each of the answer's "devices" has "candidates", best first.
     """
-    question = Question(
-        "tune", capacity=capacity, limit=limit, gpu=gpu, shell=shell, device=device, torch=torch
-    )
-    question.add_switch("no-expandable", no_expandable)
-    question.add_switch("no-async", no_async)
-    return question.ask(question.trace(trace))
+    return ask("tune", [trace_input(trace)], locals())
 
 
 def fit(
@@ -133,22 +116,15 @@ def fit(
     `batch` maps batch sizes to snapshots, as in `{2: "two.pickle", 4: "four.pickle"}`. `at` names
     more batches to predict. The rest are as for `whatif`.
     """
-    question = Question(
-        "fit", conf=conf, capacity=capacity, limit=limit, gpu=gpu, device=device, torch=torch
-    )
     if not isinstance(batch, Mapping) or not batch:
         raise Error('batch maps batch sizes to snapshots, as in {2: "two.pickle"}')
-    for size, trace in batch.items():
-        question.add_flag("batch", f"{size}={question.trace(trace, f'<batch {size}>')}")
-    for other in _several(at):
-        question.add_flag("at", other)
-    return question.ask()
+    inputs = [trace_input(trace, f"<batch {size}>") for size, trace in batch.items()]
+    return ask("fit", inputs, locals() | {"at": _several(at)})
 
 
 def diff(first: Trace, second: Trace, *, device: int | str | None = None) -> Answer:
     """Compares two snapshots by call site."""
-    question = Question("diff", device=device)
-    return question.ask(question.trace(first, "<first>"), question.trace(second, "<second>"))
+    return ask("diff", [trace_input(first, "<first>"), trace_input(second, "<second>")], locals())
 
 
 def replay(
@@ -164,10 +140,7 @@ def replay(
 
     The keywords are as for `whatif`. Each of the answer's "devices" has "exact".
     """
-    question = Question(
-        "replay", conf=conf, capacity=capacity, limit=limit, device=device, torch=torch
-    )
-    return question.ask(question.trace(trace))
+    return ask("replay", [trace_input(trace)], locals())
 
 
 def config(
@@ -179,7 +152,7 @@ def config(
     """
     if not isinstance(conf, str | None):
         raise Error(f"wanted a settings string, and got {type(conf).__name__}")
-    return Question("config", torch=torch, shell=shell).ask(*_several(conf))
+    return ask("config", [], locals())
 
 
 def _several(values: object) -> list[str]:

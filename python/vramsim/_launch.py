@@ -82,15 +82,20 @@ def _for_allocator(conf: str | None) -> dict[str, str]:
     return {INSTALL_VARIABLE: "1", **settings}
 
 
-def _for_recording(path: str, options_json: str, command: list[str]) -> dict[str, str]:
+def _for_recording(
+    path: str, stacks: str | None, max_entries: int | None, command: list[str]
+) -> dict[str, str]:
     # This refuses a bad path now, and not after the program has loaded.
     job_start_ns = Destination(path).job_start_ns
     # The program may change its folder.
     absolute = os.path.join(os.getcwd(), os.path.expanduser(path))
     if os.path.isfile(absolute) and os.path.realpath(absolute) in map(os.path.realpath, command):
         raise Error(f"{path} is part of the program's command; name another file for the recording")
-    recording = json.dumps([absolute, json.loads(options_json)])
-    # With one start, the processes of a shell script do not replace each other's files.
+    options: dict[str, object] = {"max_entries": max_entries} if max_entries else {}
+    if stacks:
+        options["stacks"] = None if stacks == "none" else stacks
+    recording = json.dumps([absolute, options])
+    # Sharing one start time keeps a shell script's processes from replacing each other's files.
     return {RECORD_VARIABLE: recording, JOB_START: str(job_start_ns)}
 
 

@@ -1,5 +1,5 @@
-from collections.abc import Sequence
-from typing import TypedDict, type_check_only
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, type_check_only
 
 __version__: str
 
@@ -9,8 +9,10 @@ class Launch(TypedDict):
     program: list[str]
     installs: bool
     conf: str | None
-    recording: tuple[str, str] | None
+    recording: tuple[str, str | None, int | None] | None
 
 def main(words: Sequence[str], itself: Sequence[str]) -> int | Launch: ...
 def refuse(message: str) -> int: ...
-def ask(words: Sequence[str], inputs: Sequence[tuple[str, bytes]]) -> tuple[str, list[str]]: ...
+def ask(
+    name: str, inputs: Sequence[str | tuple[str, bytes]], options: Mapping[str, object]
+) -> tuple[dict[str, Any], list[str]]: ...

@@ -12,8 +12,8 @@ use vramsim_conformance::{Device, Report, Suite};
 use vramsim_gpu::{CudaDevice, StartError};
 use vramsim_sim::SimDevice;
 
-use super::whole_file::WholeFile;
-use super::{Console, Verdict};
+use super::terminal::Terminal;
+use crate::ask::Output;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -57,22 +57,26 @@ fn gpu() -> Result<CudaDevice, StartError> {
     CudaDevice::new().map(|driver| unsafe { driver.with_test_kernels() })
 }
 
-/// Runs one case and returns its status, if the suite started this process for that.
-pub fn run_if_child(arguments: &Arguments) -> Option<Verdict> {
+/// Runs one case and returns whether it passed, if the suite started this process for that.
+fn run_if_child(arguments: &Arguments) -> Option<bool> {
     #[cfg(unix)]
     return vramsim_conformance::run_if_child(|| match arguments.on {
         Target::Sim => Ok(simulator()),
         Target::Cuda => Ok(Arc::new(gpu().map_err(|error| error.to_string())?)),
     })
-    .map(|status| (status == ExitCode::SUCCESS).into());
+    .map(|status| status == ExitCode::SUCCESS);
     #[cfg(not(unix))]
     None
 }
 
 /// `itself` is the words that start another copy of this command.
-pub fn run(arguments: &Arguments, itself: &[OsString], console: &Console) -> Result<Verdict> {
-    let create = |path: &Option<PathBuf>| path.as_deref().map(WholeFile::create).transpose();
-    let (junit, answers) = (create(&arguments.junit)?, create(&arguments.answers)?);
+pub fn run(arguments: &Arguments, itself: &[OsString], terminal: &Terminal) -> Result<bool> {
+    if let Some(has_passed) = run_if_child(arguments) {
+        return Ok(has_passed);
+    }
+    let [junit, answers] = [&arguments.junit, &arguments.answers]
+        .map(|path| path.as_deref().map(|path| Output::create(path, &[])).transpose());
+    let (junit, answers) = (junit?, answers?);
     let report = match arguments.on {
         Target::Sim => run_suite(Suite::new("the simulator", simulator), "sim", arguments, itself)?,
         Target::Cuda => {
@@ -85,11 +89,11 @@ pub fn run(arguments: &Arguments, itself: &[OsString], console: &Console) -> Res
     };
     let kind = if arguments.clean_only { "clean case" } else { "case" };
     ensure!(!report.cases.is_empty(), "no {kind}'s name contains {:?}", arguments.only);
-    console.print(&report)?;
+    terminal.print(&report)?;
     for (file, text) in [(junit, report.junit()), (answers, report.answers())] {
         file.map_or(Ok(()), |file| file.write(|out| out.write_all(text.as_bytes())))?;
     }
-    Ok(report.is_conforming().into())
+    Ok(report.is_conforming())
 }
 
 fn run_suite(

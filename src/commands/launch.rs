@@ -1,19 +1,19 @@
-//! The grammar of `vramsim record` and `vramsim run -- PROGRAM`. The pip package carries them out.
+//! The grammar of `vramsim record` and `vramsim run`. The pip package carries them out.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 
-use clap::ArgGroup;
-use serde_json::{Value, json};
+use anyhow::{Result, ensure};
+use clap::{ArgGroup, Args};
 
-pub const RECORD_USAGE: &str = "vramsim record [OPTIONS] -- PROGRAM [ARGS]...";
-pub const RUN_USAGE: &str = "vramsim run [--conf SETTINGS] [--record FILE] -- PROGRAM [ARGS]...
-       vramsim run [--backend BACKEND] [--fail-each-call] SCENARIO...";
-pub const PROGRAMS: &str = "\
+use super::scenario::is_scenario;
+
+const PROGRAMS: &str = "\
 PROGRAM is a script (train.py), a module (-m train) or any command that starts Python
 (torchrun --nproc-per-node 2 train.py). The exit status is the program's. Running one needs
 vramsim's pip package.";
+const USE_SCENARIO: &str = "`vramsim run` starts programs; give scenarios to `vramsim scenario`";
 
 /// A program to start, and what to do in each of its processes that imports torch.
 #[derive(Debug)]
@@ -24,41 +24,19 @@ pub struct Launch {
     pub installs: bool,
     /// That allocator's settings.
     pub conf: Option<String>,
-    /// What to record.
-    pub recording: Option<Recording>,
+    /// The snapshot to record it to, and how.
+    pub recording: Option<(PathBuf, RecordOptions)>,
 }
 
-/// The arguments of Python's `vramsim.record`.
-#[derive(Debug)]
-pub struct Recording {
-    /// The file to write.
-    pub path: PathBuf,
-    options: RecordOptions,
-}
-
-impl Recording {
-    /// The keyword arguments that were given, as a JSON object.
-    pub fn options_json(&self) -> String {
-        let RecordOptions { stacks, max_entries } = &self.options;
-        let stacks =
-            stacks.as_ref().map(|kind| ("stacks", json!((kind != "none").then_some(kind))));
-        let max_entries = max_entries.map(|count| ("max_entries", json!(count)));
-        Value::from_iter(stacks.into_iter().chain(max_entries)).to_string()
-    }
-}
-
-#[derive(Debug, clap::Args)]
-struct RecordOptions {
+/// The options of Python's `vramsim.record`.
+#[derive(Debug, Args)]
+pub struct RecordOptions {
     /// The stack to keep for each allocation; all adds C++ frames [default: python].
     #[arg(long, value_name = "KIND", value_parser = ["python", "all", "none"])]
-    stacks: Option<String>,
+    pub stacks: Option<String>,
     /// How many of each device's latest events to keep, or all [default: a million].
     #[arg(long, value_name = "COUNT", value_parser = parse_count)]
-    max_entries: Option<NonZeroU64>,
-}
-
-impl RecordOptions {
-    const FLAGS: [&str; 2] = ["stacks", "max_entries"];
+    pub max_entries: Option<NonZeroU64>,
 }
 
 fn parse_count(text: &str) -> Result<NonZeroU64, &'static str> {
@@ -68,36 +46,46 @@ fn parse_count(text: &str) -> Result<NonZeroU64, &'static str> {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(Args)]
+struct Program {
+    /// Run this module with the arguments after it, as python -m does.
+    #[arg(short, value_name = "MODULE", num_args = 1.., allow_hyphen_values = true)]
+    module: Vec<OsString>,
+    /// The program and its arguments.
+    #[arg(trailing_var_arg = true, required_unless_present = "module")]
+    program: Vec<OsString>,
+}
+
+impl Program {
+    fn words(self) -> Vec<OsString> {
+        let flag = (!self.module.is_empty()).then(|| "-m".into());
+        flag.into_iter().chain(self.module).chain(self.program).collect()
+    }
+}
+
+#[derive(Args)]
+#[command(override_usage = "vramsim record [OPTIONS] -- PROGRAM [ARGS]...", after_help = PROGRAMS)]
 pub struct RecordArguments {
     /// The snapshot to write. Each rank writes its own, and .gz or .xz compresses it.
     #[arg(short, long, value_name = "FILE", default_value = "run.pickle")]
     output: PathBuf,
     #[command(flatten)]
     options: RecordOptions,
-    /// The program and its arguments.
-    #[arg(last = true, required = true)]
-    program: Vec<OsString>,
+    #[command(flatten)]
+    program: Program,
 }
 
-impl From<RecordArguments> for Launch {
-    fn from(RecordArguments { output, options, program }: RecordArguments) -> Self {
-        let recording = Some(Recording { path: output, options });
-        Self { program, installs: false, conf: None, recording }
+impl RecordArguments {
+    pub fn launch(self) -> Launch {
+        let recording = Some((self.output, self.options));
+        Launch { program: self.program.words(), installs: false, conf: None, recording }
     }
 }
 
-#[derive(clap::Args)]
-#[group(skip)]
+#[derive(Args)]
+#[command(override_usage = "vramsim run [OPTIONS] -- PROGRAM [ARGS]...", after_help = PROGRAMS)]
 #[command(group(
-    ArgGroup::new("program_arguments")
-        .args(["conf", "record", "program"])
-        .multiple(true)
-        .requires("program")
-        .conflicts_with("scenario_arguments")
-))]
-#[command(group(
-    ArgGroup::new("needs_a_file").args(RecordOptions::FLAGS).multiple(true).requires("record")
+    ArgGroup::new("needs_a_file").args(["stacks", "max_entries"]).multiple(true).requires("record")
 ))]
 pub struct RunArguments {
     /// The allocator's settings [default: VRAMSIM_ALLOC_CONF, or else backend:compact].
@@ -108,75 +96,23 @@ pub struct RunArguments {
     record: Option<PathBuf>,
     #[command(flatten)]
     options: RecordOptions,
-    /// The program and its arguments.
-    #[arg(last = true)]
-    program: Vec<OsString>,
+    #[command(flatten)]
+    program: Program,
 }
 
 impl RunArguments {
-    /// `None` if the command is about scenarios.
-    pub fn launch(self) -> Option<Launch> {
-        let Self { conf, record, options, program } = self;
-        let recording = record.map(|path| Recording { path, options });
-        (!program.is_empty()).then_some(Launch { program, installs: true, conf, recording })
+    pub fn launch(self) -> Result<Launch> {
+        let program = self.program.words();
+        ensure!(!program.first().is_some_and(|name| is_scenario(Path::new(name))), USE_SCENARIO);
+        let recording = self.record.map(|path| (path, self.options));
+        Ok(Launch { program, installs: true, conf: self.conf, recording })
     }
 }
 
-/// Makes `--` stand before a program and never before scenarios, however they were typed.
-pub fn settle_separator(words: &mut Vec<OsString>, grammar: clap::Command) {
-    let Some(name) = words.iter().position(|word| !is_flag(word)) else { return };
-    let is_record = words[name] == "record";
-    let subcommand = grammar.find_subcommand(&words[name]);
-    let Some(subcommand) = subcommand.filter(|_| is_record || words[name] == "run") else { return };
-    let start = name + 1 + count_flags(&words[name + 1..], subcommand);
-    let Some(operands @ [first, rest @ ..]) = words.get(start..) else { return };
-    if first != "--" && (is_record || first == "-m" || names_a_script(operands)) {
-        words.insert(start, "--".into());
-    } else if !is_record && let Some(at) = operands.iter().position(|word| word == "--") {
-        let are_scenarios = at > 0 || rest.first().is_some_and(|word| is_scenario(word));
-        if are_scenarios && !names_a_script(&operands[at..]) {
-            words.remove(start + at);
-            for path in words[start + at..].iter_mut().filter(|path| is_flag(path)) {
-                *path = Path::new(".").join(&path).into();
-            }
-        }
-    }
-}
-
-/// How many of the first words are our own flags and their values.
-fn count_flags(words: &[OsString], subcommand: &clap::Command) -> usize {
-    let takes_value = |word: &OsStr| {
-        subcommand.get_arguments().filter(|flag| flag.get_action().takes_values()).any(|flag| {
-            flag.get_long().is_some_and(|long| *word == *format!("--{long}"))
-                || flag.get_short().is_some_and(|short| *word == *format!("-{short}"))
-        })
-    };
-    let is_ours = |word: &&OsString| is_flag(word) && *word != "--" && *word != "-m";
-    let mut count = 0;
-    while let Some(flag) = words.get(count).filter(is_ours) {
-        count += 1 + usize::from(takes_value(flag));
-    }
-    count
-}
-
-fn is_flag(word: &OsStr) -> bool {
-    word != "-" && word.as_encoded_bytes().starts_with(b"-")
-}
-
-fn has_extension(word: &OsStr, wanted: &str) -> bool {
-    Path::new(word).extension().is_some_and(|extension| extension == wanted)
-}
-
-fn names_a_script(words: &[OsString]) -> bool {
-    words.first().is_some_and(|first| !is_scenario(first))
-        && words.iter().any(|word| has_extension(word, "py"))
-}
-
-/// Not every folder counts, since one such as `python` may share a command's name.
-fn is_scenario(word: &OsStr) -> bool {
-    let holds_scenarios = || {
-        Path::new(word).is_dir()
-            && super::run::files_under(Path::new(word)).is_ok_and(|files| !files.is_empty())
-    };
-    word == "-" || has_extension(word, "scenario") || holds_scenarios()
+/// Names the right command for a `run` line that was refused for a flag of `scenario`.
+pub fn check_refused_line(words: &[OsString], error: &clap::Error) -> Result<()> {
+    let is_run = words.iter().find(|&word| word != "--json").is_some_and(|name| name == "run");
+    let has_scenario = || words.iter().any(|word| is_scenario(Path::new(word)));
+    ensure!(!(error.use_stderr() && is_run && has_scenario()), USE_SCENARIO);
+    Ok(())
 }

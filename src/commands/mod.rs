@@ -1,53 +1,28 @@
 //! The `vramsim` command, which the binary and the pip package share. It is not a stable API.
-//!
-//! There is one module per subcommand, and a few for what they share.
 
-mod completions;
-mod config;
 mod conform;
-mod console;
-mod diff;
-mod evidence;
-mod explain;
-mod fit;
-mod flags;
-mod input;
+mod grammar;
 mod launch;
-mod line;
-mod replay;
-mod report;
-mod run;
+mod scenario;
 mod simulate;
-mod tune;
-mod whatif;
-mod whole_file;
+mod terminal;
 
-use std::error::Error;
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 
-use clap::error::ContextKind;
-use console::Console;
-pub use console::{InMemory, Reply};
-pub use launch::{Launch, Recording};
-use line::{Cli, Done};
+use anyhow::{Context, Result};
+use clap::{CommandFactory, Parser};
+use grammar::{Cli, Command, Explain};
+pub use launch::{Launch, RecordOptions};
+use terminal::Terminal;
+use vramsim_core::DeviceId;
 
-use crate::Printable;
+use crate::load::Input;
+use crate::whatif::Edit;
+use crate::{Printable, Question, Shell, ask};
 
 const BAD_INPUT: u8 = 2;
-
-/// The answer to a command's question, which is its exit status.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Verdict {
-    Yes = 0,
-    No = 1,
-}
-
-impl From<bool> for Verdict {
-    fn from(is_yes: bool) -> Self {
-        if is_yes { Self::Yes } else { Self::No }
-    }
-}
 
 /// What is left for the process to do.
 #[derive(Debug)]
@@ -58,48 +33,88 @@ pub enum Next {
     Launch(Launch),
 }
 
+#[derive(derive_more::Display, serde::Serialize)]
+struct Completions {
+    script: String,
+}
+
 /// Runs the command that `words` spell, and prints its answer or its error.
 ///
 /// `itself` is the words that start another copy of this command.
 pub fn main(words: Vec<OsString>, itself: &[OsString]) -> Next {
-    let cli = match Cli::read(words) {
-        Ok(cli) => cli,
-        Err(usage) => {
+    let done = match Cli::try_parse_from([&"vramsim".into()].into_iter().chain(&words)) {
+        Ok(cli) => run(cli.command, itself, &Terminal { is_json: cli.json }),
+        Err(usage) => launch::check_refused_line(&words, &usage).map(|()| {
             let _ = usage.print();
-            return Next::Exit(if usage.use_stderr() { BAD_INPUT } else { 0 });
-        }
+            Next::Exit(if usage.use_stderr() { BAD_INPUT } else { 0 })
+        }),
     };
-    let console = Console::Terminal { is_json: cli.json };
-    match cli.run(itself, &console) {
-        Ok(Done::Answered(verdict)) => Next::Exit(verdict as u8),
-        Ok(Done::Launch(launch)) => Next::Launch(launch),
-        Err(error) => Next::Exit(refuse(&format!("{error:#}"))),
-    }
+    done.unwrap_or_else(|error| Next::Exit(refuse(&format!("{error:#}"))))
 }
 
 /// Prints an error, and returns the exit status for it.
 pub fn refuse(message: &str) -> u8 {
-    let _ = writeln!(io::stderr(), "error: {}", printable(message));
+    let lines: Vec<_> = message.lines().map(|line| Printable(line).to_string()).collect();
+    let _ = writeln!(io::stderr(), "error: {}", lines.join("\n"));
     BAD_INPUT
 }
 
-/// Runs a command for a calling program, and prints nothing. The error is a message.
-pub fn ask(words: Vec<OsString>, inputs: Vec<InMemory>) -> Result<Reply, String> {
-    let cli = Cli::read(words).map_err(|usage| printable(&without_usage(&usage)))?;
-    let console = Console::Caller { inputs, reply: Default::default() };
-    cli.run(&[], &console).map_err(|error| printable(&format!("{error:#}")))?;
-    Ok(console.into_reply())
+fn input(path: PathBuf) -> Input {
+    if path.as_os_str() == "-" { Input::Stdin } else { Input::Path(path) }
 }
 
-/// The flag at fault and the reason, without the advice that is for a terminal.
-fn without_usage(error: &clap::Error) -> String {
-    if let (Some(flag), Some(reason)) = (error.get(ContextKind::InvalidArg), error.source()) {
-        return format!("{}: {reason}", flag.to_string().split(' ').next().unwrap_or_default());
-    }
-    let text = error.to_string();
-    text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().to_owned()
-}
-
-fn printable(message: &str) -> String {
-    message.lines().map(|line| Printable(line).to_string()).collect::<Vec<_>>().join("\n")
+fn run(command: Command, itself: &[OsString], out: &Terminal) -> Result<Next> {
+    let inputs = |files: Vec<PathBuf>| files.into_iter().map(input).collect::<Vec<_>>();
+    let is_yes = match command {
+        Command::Explain(Explain { files, flags }) => {
+            out.print(ask::explain(&inputs(files), &flags.question(), out)?).map(|_| true)?
+        }
+        Command::Report { output, explain: Explain { files, flags } } => out
+            .print(ask::report(&inputs(files), &output, &flags.question(), out)?)
+            .map(|_| true)?,
+        Command::Whatif { trace, flags, scale: mut edits, drop, output } => {
+            edits.extend(drop.iter().map(|site| Edit::dropping(site)));
+            let question = Question { edits, ..flags.question() };
+            out.print(ask::whatif(&input(trace), output.as_deref(), &question, out)?)?.fits()
+        }
+        Command::Tune { trace, flags, no_expandable, no_async } => {
+            let mut question = flags.question();
+            question.rules_out_expandable = no_expandable;
+            question.rules_out_driver_pool = no_async;
+            out.print(ask::tune(&input(trace), &question, out)?)?.fits
+        }
+        Command::Fit { batch, flags, at } => {
+            let inputs: Vec<_> = batch.into_iter().map(|(size, it)| (size, input(it))).collect();
+            let question = Question { also_at: at, ..flags.question() };
+            out.print(ask::fit(&inputs, &question, out)?)?.max_batch > 0
+        }
+        Command::Config { words, torch, shell } => {
+            let conf = (!words.is_empty()).then(|| words.join(" "));
+            let shell = shell.unwrap_or_else(Shell::of_user);
+            let question =
+                Question { conf, shell, torch_version: Some(torch), ..Question::default() };
+            out.print(ask::config(&question, out)?)?.valid
+        }
+        Command::Diff { first, second, device } => {
+            let question = Question { device: device.map(DeviceId), ..Question::default() };
+            out.print(ask::diff(&input(first), &input(second), &question, out)?).map(|_| true)?
+        }
+        Command::Replay { trace, conf, flags } => {
+            let question = Question { conf, ..flags.question(None) };
+            out.print(ask::replay(&input(trace), &question, out)?)?.is_exact()
+        }
+        Command::Record(arguments) => return Ok(Next::Launch(arguments.launch())),
+        Command::Run(arguments) => return arguments.launch().map(Next::Launch),
+        Command::Scenario(arguments) => scenario::run(&arguments, out)?,
+        Command::Conform(arguments) => conform::run(&arguments, itself, out)?,
+        Command::Simulate(arguments) => simulate::run(&arguments, out)?,
+        Command::Completions { shell } => {
+            let shell = shell.or_else(clap_complete::Shell::from_env);
+            let shell = shell.context("name a shell: bash, zsh, fish, powershell or elvish")?;
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "vramsim", &mut script);
+            out.print(Completions { script: String::from_utf8(script)? }).map(|_| true)?
+        }
+    };
+    Ok(Next::Exit(u8::from(!is_yes)))
 }

@@ -13,7 +13,7 @@ use vramsim_sim::check::Path;
 use vramsim_sim::simulate::{Bug, Plan, Shard, Summary, simulate};
 use vramsim_sim::subject::shipped;
 
-use super::{Console, Verdict};
+use super::terminal::Terminal;
 
 const DEFAULT_RUNS: u64 = 1000;
 
@@ -47,20 +47,13 @@ fn parse_backend(text: &str) -> Result<Backend, &'static str> {
         .ok_or("name native, cudaMallocAsync or compact")
 }
 
+/// A bare number is seconds.
 fn parse_duration(text: &str) -> Result<Duration, &'static str> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit_seconds = match unit.trim().to_ascii_lowercase().as_str() {
-        "" | "s" | "sec" => Some(1.0),
-        "m" | "min" => Some(60.0),
-        "h" => Some(3600.0),
-        _ => None,
-    };
-    let seconds = number.trim().parse::<f64>().ok().zip(unit_seconds).map(|(n, unit)| n * unit);
-    let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    duration.ok_or("write a duration as 90s, 10m or 1.5h")
+    let unit = if text.contains(char::is_alphabetic) { "" } else { "s" };
+    humantime::parse_duration(&(text.to_lowercase() + unit)).or(Err("write it as 90s, 10m or 1.5h"))
 }
 
-pub fn run(arguments: &Arguments, console: &Console) -> Result<Verdict> {
+pub fn run(arguments: &Arguments, terminal: &Terminal) -> Result<bool> {
     let default_runs = if arguments.time.is_some() { u64::MAX } else { DEFAULT_RUNS };
     let mut plan = Plan::new(arguments.seed, arguments.runs.map_or(default_runs, NonZeroU64::get));
     plan.backend = arguments.backend;
@@ -79,8 +72,7 @@ pub fn run(arguments: &Arguments, console: &Console) -> Result<Verdict> {
     let summary = without_panic_messages(|| simulate(&plan, &shipped, &goes_on));
     progress.finish_and_clear();
     ensure!(summary.unrun == 0, "the allocator could not be built in {} runs", summary.unrun);
-    console.print(&Answer::new(&summary, plan.backend))?;
-    Ok(summary.bugs.is_empty().into())
+    Ok(terminal.print(Answer::new(&summary, plan.backend))?.violations.is_empty())
 }
 
 /// A panic in a run is reported as a violation, and shrinking repeats it hundreds of times.

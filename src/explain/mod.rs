@@ -1,44 +1,25 @@
 //! Why a job ran out of memory, who held it, and what to do.
 
-mod cause;
-mod log;
-mod matching;
-mod oom;
-mod remedies;
 mod render;
 pub(crate) mod run;
 mod summary;
-mod wording;
 
 use std::cmp::Reverse;
 
-pub use cause::{Cause, Figures};
-pub use log::{Form, Log};
-pub use oom::Oom;
 use rayon::prelude::*;
-pub use remedies::{Effect, Remedy, Trial};
 use run::Subject;
 pub use run::{Breakdown, Device, Growth, Holder, Moment, Pin, Share, Spike, Step};
 use serde::Serialize;
-use vramsim_core::{DeviceId, TorchVersion};
 
-use crate::job::{Job, JobError, RequestLog, Run, Size};
+pub use crate::Question;
+use crate::advice::{self, Advice, Diagnosis};
+pub use crate::advice::{Effect, Remedy};
+use crate::caveat::{self, Caveat, that_hold};
+use crate::job::{Job, JobError, Place, Remark, RequestLog, Run, Size, remarks};
+use crate::oom::{self, cause, log};
+pub use crate::oom::{Cause, Figures, Form, Log, Oom};
+use crate::search::{self, Candidate, DeviceReport};
 pub use crate::sites::{Line, Phase, Site};
-use crate::tune::{self, Shell};
-
-/// What the inputs do not say.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Question {
-    /// The size, in place of the one that the recording or the message shows.
-    pub size: Option<Size>,
-    /// One device of the snapshots, in place of all.
-    pub device: Option<DeviceId>,
-    /// The release whose rules apply.
-    pub torch_version: Option<TorchVersion>,
-    /// The shell that the line to paste is for.
-    pub shell: Shell,
-}
 
 /// The answer of `vramsim explain`.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -47,6 +28,8 @@ pub struct Explanation {
     /// What happened, in words.
     pub verdict: String,
     /// What to do about it, best first.
+    pub advice: Vec<Remark<Advice>>,
+    /// The sentences of `advice`.
     pub next: Vec<String>,
     /// Every failure: those of each device in order, and then the messages that match none.
     pub ooms: Vec<Oom>,
@@ -58,74 +41,92 @@ pub struct Explanation {
     pub trial: Option<Trial>,
     /// The recorded devices, worst first.
     pub devices: Vec<Device>,
-    /// What is odd about the inputs.
-    pub notes: Vec<String>,
+    /// All that limits the answer.
+    pub caveats: Vec<Remark<Caveat>>,
+    /// Those of the caveats that are about the inputs as a whole.
+    #[serde(serialize_with = "caveat::sentences")]
+    pub notes: Vec<Caveat>,
+}
+
+/// What the remedies were tried under.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Trial {
+    /// The device whose results are listed.
+    #[serde(flatten)]
+    pub place: Place,
+    /// The size of the device.
+    pub size: Size,
+    /// The line that applies the first remedy, if that is advised.
+    pub command: Option<String>,
+    /// What vramsim's own allocator would do. It is no remedy, since PyTorch does not have it.
+    pub compact: Option<Candidate>,
+    /// What limits the results.
+    #[serde(serialize_with = "caveat::sentences")]
+    pub caveats: Vec<Caveat>,
 }
 
 impl Explanation {
     /// Explains a job's snapshots, its logs or both. Either may be empty.
     pub fn new(job: &Job, logs: &[Log], question: &Question) -> Result<Self, JobError> {
-        let of_log = |log: &Log| -> Vec<_> {
-            log.messages
-                .iter()
-                .map(|message| Oom::of_message(&log.name, message, question.size))
-                .collect()
-        };
-        let messages: Vec<_> = logs.iter().flat_map(of_log).collect();
         let only = question.device.filter(|_| !job.ranks().is_empty());
         let runs = job.runs(only, question.torch_version)?;
-        let mut answer = Self::of_recordings(job, &runs, messages, question)?;
-        answer.lead = answer.find_lead();
-        // The diagnosis stands without the remedies, so it is not lost with them.
-        let tried = answer.try_remedies(&runs, question).unwrap_or_else(|error| {
-            answer.notes.push(format!("No setting could be tried: {error}."));
-            None
-        });
-        answer.conclude(tried.as_ref());
-        answer.note_request_log(&runs);
+        let mut answer = Self::diagnose(job, &runs, logs, question)?;
+        let worst = answer.devices.first().filter(|_| answer.lead.is_none());
+        let worst_run = worst.and_then(|device| runs.iter().find(|run| run.place == device.place));
+        let request_log = worst_run.and_then(|run| RequestLog::of(run.snapshot));
+        answer.verdict = answer.verdict_text(request_log);
+        let tried = match request_log {
+            // PyTorch's settings cannot help a job that runs on RMM.
+            Some(_) => Err(Caveat::RequestLog),
+            None => (answer.try_settings(&runs, question))
+                .map_err(|error| Caveat::NothingTried { reason: error.to_string() }),
+        };
+        // The diagnosis stands even if nothing could be tried.
+        answer.notes.extend(tried.as_ref().err().cloned());
+        answer.advise(&tried.unwrap_or_default(), request_log.is_some(), question);
+        answer.collect_caveats();
         Ok(answer)
     }
 
-    fn of_recordings(
+    /// Finds every failure and its cause, joining each message to the event that it reports.
+    fn diagnose(
         job: &Job,
         runs: &[Run<'_>],
-        messages: Vec<Oom>,
+        logs: &[Log],
         question: &Question,
     ) -> Result<Self, JobError> {
+        let messages = logs.iter().flat_map(|log| log.messages.clone());
+        let messages: Vec<_> = messages.map(|message| message.with_size(question.size)).collect();
         let subjects = Subject::all(job, runs, question.device);
         let mut studies = subjects.par_iter().map(Subject::study).collect::<Result<Vec<_>, _>>()?;
-        let mut used = vec![false; messages.len()];
+        let (mut used, limit) =
+            (vec![false; messages.len()], question.size.and_then(|it| it.limit));
         for (_, ooms) in &mut studies {
-            matching::complete(
-                ooms,
-                &messages,
-                &mut used,
-                question.size.and_then(|size| size.limit),
-            );
+            oom::matching::complete(ooms, &messages, &mut used, limit);
         }
         studies.sort_by_key(|(device, ooms)| {
             let has_failed = ooms.iter().any(|oom| !oom.workspace_search);
             Reverse((device.recording_cut_short, has_failed, device.peak_reserved))
         });
-        let mut answer = Self::default();
-        for (device, ooms) in studies {
-            answer.devices.push(device);
-            answer.ooms.extend(ooms);
+        let (devices, recorded): (_, Vec<_>) = studies.into_iter().unzip();
+        let unmatched = messages.into_iter().zip(used).filter(|(_, used)| !used).map(|it| it.0);
+        let mut ooms: Vec<_> = recorded.into_iter().flatten().chain(unmatched).collect();
+        for oom in &mut ooms {
+            oom.advice = advice::for_failure(oom).iter().map(Advice::to_string).collect();
         }
-        let unmatched = messages.into_iter().zip(used).filter(|(_, used)| !used);
-        answer.ooms.extend(unmatched.map(|(message, _)| message));
-        Ok(answer)
+        let answer = Self { devices, ooms, ..Self::default() };
+        Ok(Self { lead: answer.find_lead(), ..answer })
     }
 
     /// The failure that matters most: the last of a snapshot's, or the first of a log's.
     fn find_lead(&self) -> Option<usize> {
-        let own = self.devices.first().map_or(0, |device| device.failures);
-        // A history tells all that a warning does.
-
+        let recorded = self.devices.first().map_or(0, |device| device.failures);
+        // A warning adds nothing to a history, which shows the retry itself.
         let can_lead =
             |form| form != Form::Snapshot && !(self.has_history() && form == Form::Warning);
-        let told = (0..self.ooms.len()).rev().filter(|&index| can_lead(self.ooms[index].form));
-        (0..own).chain(told).max_by_key(|&index| self.ooms[index].weight())
+        let logged = (0..self.ooms.len()).rev().filter(|&index| can_lead(self.ooms[index].form));
+        (0..recorded).chain(logged).max_by_key(|&index| self.ooms[index].importance())
     }
 
     fn has_history(&self) -> bool {
@@ -137,102 +138,17 @@ impl Explanation {
         self.lead.map(|index| &self.ooms[index]).filter(|oom| !oom.workspace_search)
     }
 
-    fn try_remedies(
-        &self,
-        runs: &[Run<'_>],
-        question: &Question,
-    ) -> Result<Option<tune::Report>, JobError> {
-        // A search for a workspace takes what there is, so its requests say nothing of other worlds.
-        let is_benchmark =
-            |device| summary::dominant_spike(device).is_some_and(|spike| spike.benchmark);
-        let has_searched = self.lead.is_some() || self.devices.first().is_some_and(is_benchmark);
-        let is_hopeless = question.size.is_none()
-            && self.failure().is_some_and(|oom| oom.cause == Cause::TooLarge);
-        if runs.is_empty() || is_hopeless || self.failure().is_none() && has_searched {
-            return Ok(None);
-        }
-        let search = tune::Question {
-            size: question.size.or_else(|| self.failure().and_then(matching::told_size)),
-            torch_version: question.torch_version,
-            shell: question.shell,
-            is_quick: true,
-            ..tune::Question::default()
-        };
-        tune::Report::new(runs, &search, |_, _| {}).map(Some)
+    fn has_benchmark_spike(&self) -> bool {
+        self.devices.first().and_then(summary::dominant_spike).is_some_and(|it| it.benchmark)
     }
 
-    fn conclude(&mut self, tried: Option<&tune::Report>) {
-        let is_told = self.failure().is_some_and(|oom| oom.form != Form::Snapshot);
-        if let Some(report) = tried {
-            // The device in the verdict, unless another is left with no remedy.
-            let is_ours =
-                |device: &&tune::DeviceReport| report.fits && device.place == self.devices[0].place;
-            let worst = report.devices.iter().find(is_ours).unwrap_or(&report.devices[0]);
-            let (advice, is_change) = remedies::advise(report, worst, self.failure());
-            self.remedies = remedies::ranked(worst);
-            let command = is_change.then(|| report.command.clone());
-            self.trial = Some(Trial {
-                place: worst.place.clone(),
-                compact: worst.compact.clone(),
-                size: worst.size,
-                command,
-                caveats: worst.caveats.clone(),
-            });
-            // A history that lacks the failure cannot show that the settings may stay.
-            let is_moot = is_told && !is_change && report.fits && worst.cut.is_none();
-            self.next.extend((!is_moot).then_some(advice));
-            // The line to paste follows the first step, so a change of settings stays first.
-            let at = if is_change { self.next.len() } else { 0 };
-            self.next.splice(at..at, remedies::advise_compact(report, worst));
-            self.next.extend(
-                (is_change && remedies::is_narrow(worst)).then(|| wording::NEED_LESS.to_owned()),
-            );
-        }
-        if let Some(oom) = self.failure() {
-            let has_fix = self.trial.as_ref().is_some_and(|trial| trial.command.is_some());
-            // What was tried replaces what the numbers merely suggest.
-            let is_covered = |cause| {
-                tried.is_some()
-                    && (has_fix || !is_told)
-                    && matches!(cause, Cause::Full | Cause::Fragmentation)
-            };
-            let untried = wording::advice(oom).into_iter().filter(|&(cause, _)| !is_covered(cause));
-            let untried: Vec<_> = untried.map(|(_, advice)| advice).collect();
-
-            let is_first =
-                !has_fix && (is_told || !matches!(oom.cause, Cause::Full | Cause::Fragmentation));
-            let at = if is_first { 0 } else { self.next.len() };
-            self.next.splice(at..at, untried);
-        }
-        self.next.extend(self.devices.first().map(summary::advice).unwrap_or_default());
-        self.verdict = self.verdict_text(is_told);
-
-        self.notes.extend(
-            self.failure().filter(|_| self.has_history()).and_then(summary::missing_evidence),
-        );
-    }
-
-    /// PyTorch's settings cannot help a job that runs on RMM.
-    fn note_request_log(&mut self, runs: &[Run<'_>]) {
-        let Some(device) = self.devices.first().filter(|_| self.lead.is_none()) else { return };
-        let run = runs.iter().find(|run| run.place == device.place);
-        let Some(log) = run.and_then(|run| RequestLog::of(run.snapshot)) else { return };
-        self.verdict = summary::of_request_log(log, device);
-        self.next = vec![
-            "Compare that need with the size of the GPU and of RMM's pool. `vramsim whatif` and \
-             `vramsim tune` show how PyTorch's allocator would do on a given card."
-                .to_owned(),
-        ];
-        (self.remedies, self.trial) = (Vec::new(), None);
-        self.notes.push(RequestLog::CAVEAT.to_owned());
-    }
-
-    fn verdict_text(&self, is_told: bool) -> String {
+    fn verdict_text(&self, request_log: Option<RequestLog>) -> String {
         let lead = self.lead.map(|index| &self.ooms[index]);
-        match (self.devices.as_slice(), lead) {
-            (_, Some(oom)) if is_told => oom.verdict.clone(),
-            ([only], _) => summary::verdict(only, lead),
-            ([worst, ..], _) => {
+        match (self.devices.as_slice(), lead, request_log) {
+            ([worst, ..], _, Some(log)) => summary::of_request_log(log, worst),
+            (_, Some(oom), _) if oom.form != Form::Snapshot => oom.verdict.clone(),
+            ([only], ..) => summary::verdict(only, lead),
+            ([worst, ..], ..) => {
                 let (count, place) = (self.devices.len(), &worst.place);
                 format!("{} That is {place}, the worst of {count}.", summary::verdict(worst, lead))
             }
@@ -240,4 +156,86 @@ impl Explanation {
                 .to_owned(),
         }
     }
+
+    /// The results of a quick search, or none where a search would tell nothing.
+    fn try_settings(
+        &self,
+        runs: &[Run<'_>],
+        question: &Question,
+    ) -> Result<Vec<DeviceReport>, JobError> {
+        let is_pointless = match self.failure() {
+            Some(oom) => oom.cause == Cause::TooLarge && question.size.is_none(),
+            // A workspace search sizes its requests by free memory, so they would not be repeated.
+            None => self.lead.is_some() || self.has_benchmark_spike(),
+        };
+        if runs.is_empty() || is_pointless {
+            return Ok(Vec::new());
+        }
+        let size = question.size.or_else(|| self.failure().and_then(oom::matching::reported_size));
+        search::search(runs, &Question { size, is_quick: true, ..question.clone() }, |_, _| {})
+    }
+
+    fn advise(&mut self, tried: &[DeviceReport], is_request_log: bool, question: &Question) {
+        // Quote the device in the verdict, unless another is left with no remedy.
+        let all_fit = tried.iter().all(|device| device.best().fits);
+        let in_verdict = tried.iter().find(|it| all_fit && it.place == self.devices[0].place);
+        let quoted = in_verdict.or(tried.first());
+        let diagnosis = Diagnosis {
+            failure: self.failure(),
+            has_benchmark_spike: self.has_benchmark_spike(),
+            has_growth: self.devices.first().is_some_and(|device| device.growth.is_some()),
+            is_request_log,
+        };
+        let advice = advice::recommend(quoted.map(|device| (tried, device)), Some(diagnosis));
+        if let Some(device) = quoted {
+            let command = question.shell.command_for(device.allocator, &tried[0].best().conf);
+            self.remedies = advice::remedies(tried, device);
+            self.trial = Some(Trial {
+                place: device.place.clone(),
+                size: device.size,
+                command: advice.iter().any(Advice::changes_settings).then_some(command),
+                compact: device.compact.clone(),
+                caveats: device.caveats.clone(),
+            });
+        }
+        self.next = advice.iter().map(Advice::to_string).collect();
+        self.advice = remarks(advice, None);
+    }
+
+    fn collect_caveats(&mut self) {
+        self.notes.extend(self.failure().filter(|_| self.has_history()).and_then(not_in_history));
+        let of_message = self.failure().map(|oom| oom.notes.clone()).unwrap_or_default();
+        self.caveats = remarks(of_message, None);
+        for device in &self.devices {
+            let mut own = device_caveats(device);
+            let trial = self.trial.iter().filter(|trial| trial.place == device.place);
+            let of_trial = trial.flat_map(|trial| trial.caveats.clone());
+            own.extend(of_trial.filter(|caveat| !own.contains(caveat)).collect::<Vec<_>>());
+            self.caveats.extend(remarks(own, Some(&device.place)));
+        }
+        self.caveats.extend(remarks(self.notes.clone(), None));
+    }
+}
+
+/// What a history cannot say about a failure.
+fn not_in_history(oom: &Oom) -> Option<Caveat> {
+    let figures = &oom.figures;
+    match oom.form {
+        Form::Native => Some(Caveat::FailureNotInHistory),
+        Form::Snapshot if figures.total.is_none() && figures.limit.is_none() => {
+            Some(Caveat::GpuSizeUnknown { reachable: figures.reserved()? + figures.free? })
+        }
+        _ => None,
+    }
+}
+
+fn device_caveats(device: &Device) -> Vec<Caveat> {
+    let was_written_at_oom = device.noted.written_at.as_deref() == Some("oom");
+    let diverged = device.first_divergence.map(|event| Caveat::LayoutUnknown { event });
+    let others = that_hold([
+        (device.recording_cut_short && was_written_at_oom, Caveat::WrittenAtFailure),
+        (device.starts_mid_run, Caveat::StartsMidRun),
+        (!device.has_stacks && !device.request_log, Caveat::NoStacks),
+    ]);
+    diverged.into_iter().chain(device.noted.caveats.clone()).chain(others).collect()
 }

@@ -5,13 +5,11 @@ use std::fmt::{self, Display, Formatter};
 
 use vramsim_core::Bytes;
 
-use super::log::Form;
 use super::run::{Device, Moment};
-use super::{Cause, Effect, Explanation, Oom, remedies, summary};
-use crate::Printable;
-use crate::text::{Mebibytes, counted, duration, grouped};
+use super::{Cause, Effect, Explanation, Form, Oom, Phase, Remedy, Site, summary};
+use crate::search::write_table;
+use crate::text::{Printable, counted, grouped, mib_range, or_empty, paragraph, paragraphs};
 
-const WIDTH: usize = 96;
 const LISTED: usize = 5;
 const HOW_TO_RECORD: &str = "
 To have remedies tested, and see who holds the memory, record the job's history and explain that:
@@ -21,13 +19,14 @@ To have remedies tested, and see who holds the memory, record the job's history 
 
 impl Display for Explanation {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        paragraph(f, "", "", &self.verdict)?;
-        if let Some((first, others)) = self.next.split_first() {
-            paragraph(f, "\nNext: ", "      ", first)?;
-            if let Some(command) = self.trial.as_ref().and_then(|trial| trial.command.as_ref()) {
+        paragraph(f, ["", ""], &self.verdict)?;
+        let command = self.trial.as_ref().and_then(|trial| trial.command.as_ref());
+        for (index, advice) in self.advice.iter().enumerate() {
+            f.write_str(if index == 0 { "\n" } else { "" })?;
+            paragraph(f, [if index == 0 { "Next: " } else { "Or:   " }, "      "], advice)?;
+            if let Some(command) = command.filter(|_| advice.value.changes_settings()) {
                 writeln!(f, "        {command}")?;
             }
-            others.iter().try_for_each(|step| paragraph(f, "Or:   ", "      ", step))?;
         }
         let lead = self.failure();
         if let Some(oom) = lead.filter(|oom| oom.form != Form::Snapshot) {
@@ -36,10 +35,10 @@ impl Display for Explanation {
         if let Some(device) = self.devices.first() {
             self.device(f, device, lead)?;
         }
+        list(f, "Also", &self.findings(self.devices.first()))?;
         self.other_devices(f)?;
         self.other_messages(f)?;
         let can_record = lead.is_none_or(|oom| !matches!(oom.form, Form::Host | Form::Metal));
-
         f.write_str(if can_record && !self.has_history() { HOW_TO_RECORD } else { "" })
     }
 }
@@ -53,12 +52,8 @@ impl Explanation {
             (None, Some(_)) => "at the peak",
             (None, None) => "at the dump",
         };
-        let place = moment
-            .event
-            .map(|event| format!(", event {}", grouped(event as u64)))
-            .unwrap_or_default();
-
-        writeln!(f, "\nMemory {when} ({}{place})", device.place)?;
+        let event = moment.event.map(|event| format!(", event {}", grouped(event as u64)));
+        writeln!(f, "\nMemory {when} ({}{})", device.place, or_empty(&event))?;
         rows(f, &moment.breakdown.parts())?;
         writeln!(f, "  {:>11}  reserved by PyTorch", Bytes(moment.breakdown.reserved))?;
         if let Some((oom, _)) = failure {
@@ -67,68 +62,44 @@ impl Explanation {
         pins(f, moment)?;
         let live_peak = device.peak_of_live.as_ref().filter(|_| failure.is_none());
         holders(f, live_peak.unwrap_or(moment), live_peak.map_or(when, |_| "when tensors peaked"))?;
-        self.remedies(f)?;
-        list(f, "Also", &self.findings(device))
+        self.remedies(f)
     }
 
-    /// What the verdict leaves out.
-    pub(crate) fn findings(&self, device: &Device) -> Vec<String> {
-        // The findings say these two in more detail.
-        let is_new = |text: &&String| {
-            !text.contains("mid-run")
-                && !text.contains("vramsim replay")
-                && !device.noted.doubts.contains(text)
-        };
-        let caveats = self.trial.iter().flat_map(|trial| &trial.caveats).filter(is_new).cloned();
-        summary::findings(device, &self.verdict)
-            .into_iter()
-            .chain(caveats)
-            .chain(self.notes.clone())
-            .collect()
+    /// The facts and caveats about a device that the verdict and the advice leave out.
+    pub(crate) fn findings(&self, device: Option<&Device>) -> Vec<String> {
+        let place = device.map(|device| &device.place);
+        let is_worst = place == self.devices.first().map(|worst| &worst.place);
+        let facts = device.map(|it| summary::findings(it, is_worst && self.failure().is_none()));
+        let caveats = self.caveats.iter().filter(|caveat| {
+            !caveat.value.qualifies_verdict() && [None, place].contains(&caveat.place.as_ref())
+        });
+        facts.into_iter().flatten().chain(caveats.map(ToString::to_string)).collect()
     }
 
     /// The best few, the recorded settings, and the worst as a warning.
     fn remedies(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Some(trial) = &self.trial else { return Ok(()) };
-        let place =
-            if self.devices.len() > 1 { format!(" on {}", trial.place) } else { String::new() };
-        writeln!(
-            f,
-            "\nOf {} tried{place}, with {}",
-            counted(self.remedies.len(), "setting"),
-            trial.size
-        )?;
-        let with = |effect| self.remedies.iter().filter(move |remedy| remedy.effect == effect);
-        let mut row = |[fits, needs, peak, time, conf]: [&dyn Display; 5]| {
-            writeln!(f, "  {fits:<8} {needs:>11} {peak:>11} {time:>12}  {conf}")
+        let place = or_empty(&(self.devices.len() > 1).then(|| format!(" on {}", trial.place)));
+        let count = counted(self.remedies.len(), "setting");
+        writeln!(f, "\nOf {count} tried{place}, with {}", trial.size)?;
+        let rows = |effect, note| -> Vec<_> {
+            let remedies = self.remedies.iter().filter(|remedy| remedy.effect == effect);
+            remedies.map(|remedy: &Remedy| remedy.outcome.cells(note)).collect()
         };
-        row([&"fits", &"needs", &"peak", &"driver time", &"settings"])?;
-        let worst = with(Effect::Worse).rev().take(2).collect::<Vec<_>>().into_iter().rev();
-        for remedy in with(Effect::Better).take(3).chain(with(Effect::Recorded)).chain(worst) {
-            let outcome = &remedy.outcome;
-            let note = match remedy.effect {
-                Effect::Recorded => " (as recorded)",
-                Effect::Worse => " (worse: avoid)",
-                _ if outcome.estimate => " (an estimate)",
-                _ => "",
-            };
-            let (needs, peak) = (Mebibytes(outcome.min_capacity), Mebibytes(outcome.peak_reserved));
-            let conf = format!("{}{note}", Printable(remedies::name(&outcome.conf)));
-            row([&outcome.verdict(), &needs, &peak, &duration(outcome.driver_time_us), &conf])?;
-        }
-        if let Some(ours) = &trial.compact {
-            let (needs, peak) = (Mebibytes(ours.min_capacity), Mebibytes(ours.peak_reserved));
-            let conf = "backend:compact (by vramsim.install(), not a PyTorch setting)";
-            row([&ours.verdict(), &needs, &peak, &duration(ours.driver_time_us), &conf])?;
-        }
-        Ok(())
+        let best = rows(Effect::Better, None).into_iter().take(3);
+        let worst = rows(Effect::Worse, Some("worse: avoid")).into_iter().rev().take(2).rev();
+        let by_install = Some("by vramsim.install(), not a PyTorch setting");
+        let compact = trial.compact.iter().map(|compact| compact.cells(by_install));
+        let recorded = rows(Effect::Recorded, Some("as recorded"));
+        write_table(f, best.chain(recorded).chain(worst).chain(compact))
     }
 
     fn other_devices(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        if self.devices.len() > 1 {
-            writeln!(f, "\nAll devices, worst first: peak reserved, and peak in tensors")?;
+        if self.devices.len() < 2 {
+            return Ok(());
         }
-        for device in self.devices.iter().filter(|_| self.devices.len() > 1) {
+        writeln!(f, "\nAll devices, worst first: peak reserved, and peak in tensors")?;
+        for device in &self.devices {
             let (reserved, live) = (Bytes(device.peak_reserved), Bytes(device.peak_live));
             let outcome = match (device.failures, device.recording_cut_short) {
                 (0, _) => String::new(),
@@ -173,25 +144,22 @@ fn place(oom: &Oom) -> String {
 }
 
 fn message(f: &mut Formatter<'_>, oom: &Oom) -> fmt::Result {
-    if let Some(allocated) = oom.figures.allocated {
-        writeln!(f, "\nMemory at the failure ({})", Printable(&place(oom)))?;
-        let pools = oom.figures.private_pools.unwrap_or(0);
-        let unused = oom.figures.unused.unwrap_or(0) - pools;
-        let totals = [
-            (allocated, "tensors"),
-            (pools, "free in private pools"),
-            (unused, "reserved by PyTorch, but unused"),
-        ];
-        match oom.breakdown {
-            Some(breakdown) => rows(f, &breakdown.parts())?,
-            None => rows(f, &totals)?,
-        }
-        surroundings(f, oom)?;
+    let Some(allocated) = oom.figures.allocated else { return Ok(()) };
+    writeln!(f, "\nMemory at the failure ({})", Printable(&place(oom)))?;
+    let pools = oom.figures.private_pools.unwrap_or(0);
+    let totals = [
+        (allocated, "tensors"),
+        (pools, "free in private pools"),
+        (oom.figures.unused.unwrap_or(0) - pools, "reserved by PyTorch, but unused"),
+    ];
+    match oom.breakdown {
+        Some(breakdown) => rows(f, &breakdown.parts())?,
+        None => rows(f, &totals)?,
     }
-    list(f, "Also", &oom.notes)
+    surroundings(f, oom)
 }
 
-/// The rest of the device, and how near the request came.
+/// The rest of the device, and by how much the request missed.
 fn surroundings(f: &mut Formatter<'_>, oom: &Oom) -> fmt::Result {
     let figures = &oom.figures;
     let rest = [
@@ -201,26 +169,16 @@ fn surroundings(f: &mut Formatter<'_>, oom: &Oom) -> fmt::Result {
         (figures.free, "free on the GPU"),
     ];
     rows(f, &rest.map(|(bytes, name)| (bytes.unwrap_or(0), name)))?;
-    let site = oom.site.as_ref().filter(|site| site.phase != crate::sites::Phase::Unknown);
+    let site = oom.site.as_ref().filter(|site| site.phase != Phase::Unknown);
     if let Some(site) = site {
         writeln!(f, "  The request came from: {site}")?;
     }
-    let needed = figures.segment.or(figures.requested).unwrap_or(0);
-    match (oom.limit_range, oom.short_by) {
-        (Some(range), _) => {
-            let reach = figures.reserved().unwrap_or(0) + needed;
-            let miss = [range[1], range[0]].map(|limit| reach.saturating_sub(limit));
-            writeln!(
-                f,
-                "  It needed {} more, and missed by {}.",
-                Bytes(needed),
-                super::wording::mib_range(miss)
-            )
-        }
-        (None, Some(bytes)) => {
-            writeln!(f, "  It needed {} more, and missed by {}.", Bytes(needed), Bytes(bytes))
-        }
-        (None, None) => Ok(()),
+    let needed = figures.growth().unwrap_or(0);
+    let wanted = figures.reserved().unwrap_or(0) + needed;
+    let range = oom.limit_range.map(|[low, high]| [high, low].map(|it| wanted.saturating_sub(it)));
+    match range.map(mib_range).or(oom.short_by.map(|bytes| Bytes(bytes).to_string())) {
+        Some(miss) => writeln!(f, "  It needed {} more, and missed by {miss}.", Bytes(needed)),
+        None => Ok(()),
     }
 }
 
@@ -240,20 +198,15 @@ fn pins(f: &mut Formatter<'_>, moment: &Moment) -> fmt::Result {
 }
 
 fn holders(f: &mut Formatter<'_>, moment: &Moment, when: &str) -> fmt::Result {
-    let is_named = |holder: &super::Holder| holder.site != crate::sites::Site::default();
+    let is_named = |holder: &super::Holder| holder.site != Site::default();
     if !moment.holders.iter().any(is_named) {
         return Ok(());
     }
     writeln!(f, "\nLargest holders {when}")?;
     let least_bytes = moment.breakdown.live / 200;
     for holder in moment.holders.iter().take(LISTED).filter(|holder| holder.bytes >= least_bytes) {
-        writeln!(
-            f,
-            "  {:>11}  {} ({})",
-            Bytes(holder.bytes),
-            holder.site,
-            counted(holder.blocks, "block")
-        )?;
+        let blocks = counted(holder.blocks, "block");
+        writeln!(f, "  {:>11}  {} ({blocks})", Bytes(holder.bytes), holder.site)?;
     }
     let phases = moment.phases.iter().map(|share| (share.name.to_string(), share.bytes));
     let labels = moment.annotations.iter().map(|share| (share.name.clone(), share.bytes));
@@ -264,39 +217,12 @@ fn holders(f: &mut Formatter<'_>, moment: &Moment, when: &str) -> fmt::Result {
         let items: Vec<_> =
             notable.map(|(name, bytes)| format!("{name} {}", Bytes(*bytes))).collect();
         if !items.is_empty() {
-            paragraph(f, &format!("  {title}"), "    ", &items.join(", "))?;
+            paragraph(f, [&format!("  {title}"), "    "], items.join(", "))?;
         }
     }
     Ok(())
 }
 
 fn list(f: &mut Formatter<'_>, title: &str, items: &[String]) -> fmt::Result {
-    if !items.is_empty() {
-        writeln!(f, "\n{title}")?;
-    }
-    items.iter().try_for_each(|item| paragraph(f, "  - ", "    ", item))
-}
-
-/// Wraps text, but never between a number and its unit.
-fn paragraph(f: &mut Formatter<'_>, first: &str, indent: &str, text: &str) -> fmt::Result {
-    let text = Printable(text).to_string();
-    let mut words: Vec<String> = Vec::new();
-    for word in text.split(' ') {
-        match words.last_mut() {
-            Some(last) if word.get(1..3) == Some("iB") || word.starts_with("bytes") => {
-                *last += &format!(" {word}")
-            }
-            _ => words.push(word.to_owned()),
-        }
-    }
-    let mut line = first.to_owned();
-    for (index, word) in words.iter().enumerate() {
-        if index > 0 && line.chars().count() + 1 + word.chars().count() > WIDTH {
-            writeln!(f, "{}", std::mem::replace(&mut line, indent.to_owned()))?;
-        } else if index > 0 {
-            line.push(' ');
-        }
-        line += word;
-    }
-    writeln!(f, "{line}")
+    paragraphs(f, &format!("\n{title}\n"), ["  - ", "    "], items)
 }

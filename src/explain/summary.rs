@@ -2,10 +2,9 @@
 
 use vramsim_core::Bytes;
 
-use super::log::Form;
-use super::oom::Oom;
 use super::run::{Device, Growth, Spike};
 use crate::job::{AllocatorKind, RequestLog};
+use crate::oom::Oom;
 use crate::text::{counted, grouped};
 
 /// The verdict on a device, given the failure that matters most there.
@@ -101,50 +100,17 @@ fn growth_text(growth: &Growth) -> String {
     )
 }
 
-/// What the patterns of a history suggest doing.
-pub(super) fn advice(device: &Device) -> Vec<String> {
-    let benchmark = dominant_spike(device).filter(|spike| spike.benchmark).map(|_| {
-        "Nothing, unless the GPU is shared: the search takes what is free and gives it back, so a \
-         smaller GPU would do. To avoid the spike, set torch.backends.cudnn.benchmark = False."
-    });
-    let leak = device.growth.as_ref().map(|_| {
-        "If those tensors should not last, find what keeps them: often a list of outputs or losses \
-         that were not detached."
-    });
-    benchmark.into_iter().chain(leak).map(str::to_owned).collect()
-}
-
-/// What a history cannot say about the failure in the verdict.
-pub(super) fn missing_evidence(oom: &Oom) -> Option<String> {
-    let figures = &oom.figures;
-    match oom.form {
-        Form::Native => Some(
-            "The message's failure is not in this history: it is from another run or rank, or \
-             came after the dump."
-                .to_owned(),
-        ),
-        Form::Snapshot if figures.total.is_none() && figures.limit.is_none() => Some(format!(
-            "A snapshot does not show the GPU's size. If that is well over {}, something else held \
-             the rest: pass the error text too, to see what.",
-            Bytes(figures.reserved()? + figures.free?)
-        )),
-        _ => None,
-    }
-}
-
-/// Facts that the verdict leaves out, and the limits of the recording.
-pub(super) fn findings(device: &Device, verdict: &str) -> Vec<String> {
+/// The facts that the verdict leaves out. It names the main spike and the growth itself if it
+/// `describes_peak`.
+pub(super) fn findings(device: &Device, describes_peak: bool) -> Vec<String> {
+    let named = dominant_spike(device).filter(|_| describes_peak && !device.request_log);
+    let is_new = |it: &&Spike| named.is_none_or(|named| named.site != it.site);
     let mut found = Vec::new();
-    for spike in device.spikes.iter().take(3).filter(|spike| !verdict.contains(&spike_name(spike)))
-    {
-        found.push(format!(
-            "At event {}, {} was {}.",
-            grouped(spike.event as u64),
-            Bytes(spike.bytes),
-            spike_name(spike)
-        ));
+    for spike in device.spikes.iter().take(3).filter(is_new) {
+        let (event, bytes) = (grouped(spike.event as u64), Bytes(spike.bytes));
+        found.push(format!("At event {event}, {bytes} was {}.", spike_name(spike)));
     }
-    found.extend(device.growth.as_ref().map(growth_text).filter(|text| !verdict.contains(text)));
+    found.extend(device.growth.as_ref().filter(|_| !describes_peak).map(growth_text));
     found.extend(steps_text(device));
     let stalls = (device.retries as usize).saturating_sub(device.failures);
     if stalls > 0 {
@@ -159,37 +125,11 @@ pub(super) fn findings(device: &Device, verdict: &str) -> Vec<String> {
             counted(device.failures - 1, "request")
         ));
     }
-    if let Some(event) = device.first_divergence {
-        found.push(format!(
-            "Our allocator first differs from the recording at event {} (see vramsim replay). After it, \
-             the totals are right, but the layout is unknown and the remedies are estimates.",
-            grouped(event as u64)
-        ));
-    }
-    found.extend(noted_text(device));
-    found.extend(device.noted.doubts.iter().cloned());
-    if device.recording_cut_short && device.noted.written_at.as_deref() == Some("oom") {
-        found.push(
-            "The file was written at this failure, and not again: the process was killed or is \
-             still running. It may have caught the error."
-                .to_owned(),
-        );
-    }
-    if device.starts_mid_run {
-        found.push(
-            "The history begins mid-run, so nothing is known of the job before that.".to_owned(),
-        );
-    }
-    if !device.has_stacks && !device.request_log {
-        found.push(
-            "There are no stacks. Record with stacks=\"python\" to see who holds the memory."
-                .to_owned(),
-        );
-    }
+    found.extend(metadata_text(device));
     found
 }
 
-fn noted_text(device: &Device) -> Option<String> {
+fn metadata_text(device: &Device) -> Option<String> {
     let allocator = (device.allocator != AllocatorKind::Pytorch)
         .then(|| format!("vramsim's allocator with {}", device.conf));
     let parts: Vec<_> = device.noted.summary().into_iter().chain(allocator).collect();

@@ -1,11 +1,12 @@
 //! The largest batch that fits, found by scaling a recording's requests and running them.
 //!
 //! ```text
-//! recordings ─▶ requests ─▶ align ─▶ a law for each request ─▶ model ─▶ search
+//! recordings ─▶ requests ─▶ align ─▶ a size model for each request ─▶ model ─▶ search
 //! ```
 
 mod align;
 mod law;
+#[allow(dead_code)]
 mod model;
 mod render;
 mod requests;
@@ -16,23 +17,12 @@ mod single;
 use model::Model;
 use search::{MOST_BATCH, Search};
 use serde::Serialize;
-use vramsim_core::Backend;
 
-use crate::job::{JobError, Place, Run, Size};
-use crate::whatif::world::World;
-use crate::whatif::{caveats, settings_for};
-
-/// The world to fit a batch into. The default is the recorded one.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Question {
-    /// A settings string, in place of the recorded one.
-    pub conf: Option<String>,
-    /// The size, in place of the one that a recording shows.
-    pub size: Option<Size>,
-    /// Further batches to report on.
-    pub also_at: Vec<u64>,
-}
+pub use crate::Question;
+use crate::advice::{self, Advice};
+use crate::caveat::Caveat;
+use crate::experiment::{Experiment, Verdict};
+use crate::job::{JobError, Place, Remark, Run, Size, check_runs, refuse, remarks};
 
 /// The answer of `vramsim fit`, for the device that allows the least.
 #[derive(Clone, Debug, Serialize)]
@@ -59,8 +49,13 @@ pub struct Report {
     pub recorded_batches: Vec<u64>,
     /// The batches around the largest, and those that were asked for, in order.
     pub batches: Vec<Batch>,
-    /// What else limits the answer, in sentences.
-    pub caveats: Vec<String>,
+    /// What it would take to fit the next batch.
+    pub advice: Vec<Remark<Advice>>,
+    /// What limits the answer.
+    pub caveat_details: Vec<Remark<Caveat>>,
+    /// The sentences of those, but for the ones that qualify the verdict.
+    #[serde(serialize_with = "crate::caveat::sentences")]
+    caveats: Vec<Caveat>,
 }
 
 /// What one batch would do. Sizes are in bytes.
@@ -87,8 +82,11 @@ struct Sample<'a> {
     run: &'a Run<'a>,
 }
 
-fn refusal<T>(reason: impl Into<String>) -> Result<T, JobError> {
-    Err(JobError::BadQuestion(reason.into()))
+impl Batch {
+    /// Whether it fits, in one word.
+    pub fn verdict(&self) -> Verdict {
+        Verdict::new(self.fits, self.borderline)
+    }
 }
 
 impl Report {
@@ -98,15 +96,15 @@ impl Report {
         recordings.sort_by_key(|(batch, _)| *batch);
         let mut batches = recordings.iter().map(|(batch, _)| batch).chain(&question.also_at);
         if batches.any(|batch| !(1..=MOST_BATCH).contains(batch)) {
-            return refusal(format!("a batch is from 1 to {MOST_BATCH}"));
+            return refuse(format!("a batch is from 1 to {MOST_BATCH}"));
         }
         if let Some(pair) = recordings.windows(2).find(|pair| pair[0].0 == pair[1].0) {
-            return refusal(format!("two recordings are of batch {}; give one of each", pair[0].0));
+            return refuse(format!("two recordings are of batch {}; give one of each", pair[0].0));
         }
-        recordings.iter().flat_map(|(_, runs)| runs).try_for_each(Run::check_whole)?;
+        recordings.iter().try_for_each(|(_, runs)| check_runs(runs))?;
         let devices = recordings.iter().map(|(_, runs)| runs.len()).min().unwrap_or(0);
-        if devices > 0 && recordings.iter().any(|(_, runs)| runs.len() != devices) {
-            return refusal("the recordings do not have the same number of devices and ranks");
+        if recordings.iter().any(|(_, runs)| runs.len() != devices) {
+            return refuse("the recordings do not have the same number of devices and ranks");
         }
         let reports = (0..devices).map(|device| {
             let samples = recordings.iter().map(|it| Sample { batch: it.0, run: &it.1[device] });
@@ -117,11 +115,11 @@ impl Report {
     }
 
     fn of_device(samples: &[Sample<'_>], question: &Question) -> Result<Self, JobError> {
-        let (model, recorded_batch) = model_of(samples, question)?;
-        let (world, mut search) = (&model.world, Search::new(&model));
+        let (model, recorded_batch, mut caveats) = model_of(samples, question)?;
+        let (experiment, mut search) = (&model.world, Search::new(&model));
         let max_batch = search.largest(recorded_batch)?;
         if max_batch >= MOST_BATCH {
-            return refusal("the peak does not grow with the batch in these recordings");
+            return refuse("the peak does not grow with the batch in these recordings");
         }
         let (mut batches, safe_batch) = search.around(max_batch)?;
         batches.extend(&question.also_at);
@@ -130,38 +128,53 @@ impl Report {
         let batches = batches.into_iter().map(|batch| search.at(batch));
         let batches = batches.collect::<Result<Vec<_>, _>>()?;
         let is_edge = |it: &&Batch| (max_batch..=max_batch + 1).contains(&it.batch);
+        if experiment.run.cut.is_some() {
+            caveats.push(Caveat::EndsInOom { needed: None, size: None });
+        }
+        if batches.iter().any(|it| it.batch < max_batch && !it.fits) {
+            caveats.push(Caveat::SmallerBatchesFail);
+        }
+        caveats.extend(experiment.general_caveats());
+        let advice = batches.iter().find(|it| it.batch == max_batch + 1).and_then(|next| {
+            let size_bytes = experiment.size.bound_bytes()?;
+            let is_expandable = experiment.settings.expandable_segments();
+            advice::for_next_batch(next.batch, next.peak_requested, size_bytes, is_expandable)
+        });
         Ok(Self {
             max_batch,
             borderline: batches.iter().filter(is_edge).any(|it| it.borderline),
             safe_batch,
-            estimate: model.laws.is_estimate
-                || world.settings.backend() == Backend::CudaMallocAsync,
-            recording_cut_short: world.run.cut.is_some(),
-            place: world.run.place.clone(),
-            conf: question.conf.clone().unwrap_or_else(|| world.run.conf.clone()),
-            size: world.size,
+            estimate: model.laws.is_estimate || experiment.is_estimate(),
+            recording_cut_short: experiment.run.cut.is_some(),
+            place: experiment.run.place.clone(),
+            conf: question.conf.clone().unwrap_or_else(|| experiment.run.conf.clone()),
+            size: experiment.size,
             recorded_batches: samples.iter().map(|sample| sample.batch).collect(),
             batches,
-            caveats: [model.laws.caveats.clone(), caveats(world)].concat(),
+            advice: remarks(advice, Some(&experiment.run.place)),
+            caveat_details: remarks(caveats.clone(), Some(&experiment.run.place)),
+            caveats,
         })
     }
 }
 
-/// The model, and the batch of the recording that it scales.
-fn model_of<'a>(samples: &[Sample<'a>], question: &Question) -> Result<(Model<'a>, u64), JobError> {
+/// The model, the batch of the recording that it scales, and what is uncertain about it.
+fn model_of<'a>(
+    samples: &[Sample<'a>],
+    question: &Question,
+) -> Result<(Model<'a>, u64, Vec<Caveat>), JobError> {
     let template = several::template(samples);
     let Sample { batch, run } = samples[template];
-    let laws = match samples {
-        [only] => single::laws(only),
+    let (laws, caveats) = match samples {
+        [only] => (single::laws(only), vec![Caveat::OneRecording]),
         _ => several::laws(samples, template)?,
     };
     let mut shown = samples.iter().rev().map(|sample| sample.run.size);
     let Some(size) = question.size.or(shown.find(|size| size.bound_bytes().is_some())) else {
-        return refusal(
+        return refuse(
             "no recording shows how much memory there is; give --gpu, --capacity or --limit",
         );
     };
-    let given = question.conf.as_deref().map(|conf| settings_for(run, conf)).transpose()?;
-    let world = World::new(run, given.unwrap_or_else(|| run.settings.clone()), size);
-    Ok((Model { world, laws }, batch))
+    let experiment = Experiment::new(run, question.conf.as_deref(), size)?;
+    Ok((Model { world: experiment, laws }, batch, caveats))
 }

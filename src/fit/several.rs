@@ -1,4 +1,4 @@
-//! Finds each request's law from recordings at several batches.
+//! Finds how each request grows with the batch, from recordings at several batches.
 
 use std::collections::{HashMap, HashSet};
 
@@ -7,13 +7,14 @@ use super::align::{Alignment, Side, align};
 use super::law::{Law, Point, Support};
 use super::model::Laws;
 use super::requests::{Request, given_sizes, requests_of};
+use crate::caveat::{Caveat, that_hold};
 use crate::job::JobError;
 
 /// Recordings of one program are alike in over 95% of their requests.
 const LEAST_ALIKE: f64 = 0.8;
-/// Weights, their gradients and most activations have exact laws. Another model's do not.
+/// In one model, weights, gradients and most activations keep their size or follow the batch exactly.
 const LEAST_EXACT: f64 = 0.2;
-/// With this share of the inexact bytes erratic, the rest are taken to fit their laws by chance.
+/// If more than this share of the inexactly fitted bytes is erratic, all of them are treated so.
 const MOST_ERRATIC: f64 = 0.1;
 /// A workspace is freed within this many entries of its request.
 const WORKSPACE_ENTRIES: usize = 8;
@@ -31,7 +32,10 @@ pub(super) fn template(samples: &[Sample<'_>]) -> usize {
 }
 
 /// `samples` rise by batch.
-pub(super) fn laws(samples: &[Sample<'_>], template: usize) -> Result<Laws, JobError> {
+pub(super) fn laws(
+    samples: &[Sample<'_>],
+    template: usize,
+) -> Result<(Laws, Vec<Caveat>), JobError> {
     let requests: Vec<_> = samples.iter().map(|sample| requests_of(sample.run)).collect();
     let side = |index: usize| Side { batch: samples[index].batch, requests: &requests[index] };
     let own = side(template);
@@ -51,31 +55,28 @@ pub(super) fn laws(samples: &[Sample<'_>], template: usize) -> Result<Laws, JobE
         }
     }
     let mut found: Vec<_> = points.iter().map(|points| Law::through(points)).collect();
-    let mut caveats = Vec::new();
     let erratic_share = pool_erratic(own, &points, &mut found);
     let unseen_share = share_of(own.requests, |index| found[index].is_none());
-    let notes = [
-        (erratic_share, "follow the data and not the batch alone, so they are scaled together"),
-        (unseen_share, "are in only one recording, so they are scaled as their like are"),
-    ];
-    for (share, what) in notes.into_iter().filter(|&(share, _)| share > NEGLIGIBLE) {
-        caveats.push(format!("Requests for {:.0}% of the bytes {what}.", share * 100.0));
-    }
+    let mut caveats = that_hold([
+        (erratic_share > NEGLIGIBLE, Caveat::SizesFollowData { share: erratic_share }),
+        (unseen_share > NEGLIGIBLE, Caveat::UnmatchedRequests { share: unseen_share }),
+    ]);
     let is_estimate = !caveats.is_empty();
     if !found.iter().flatten().any(|(law, _)| law.grows() && law.is_proportional()) {
-        caveats.push("No size is in proportion to the batch. Check the batch sizes.".to_owned());
+        caveats.push(Caveat::NothingProportional);
     }
     let known = Known::new(own, &found);
     let law_of = |(index, request): (usize, &Request)| {
         let law = found[index].map(|(law, _)| law);
-        (request.born, law.unwrap_or_else(|| known.for_lone(request, index >= covered)))
+        (request.born, law.unwrap_or_else(|| known.for_unmatched(request, index >= covered)))
     };
-    Ok(Laws {
+    let laws = Laws {
         requests: own.requests.iter().enumerate().map(law_of).collect(),
         given: given_laws(samples, template, &known),
         is_estimate,
-        caveats,
-    })
+        caveats: Vec::new(),
+    };
+    Ok((laws, caveats))
 }
 
 fn check_one_program(own: Side<'_>, other: Side<'_>, found: &Alignment) -> Result<(), JobError> {
@@ -116,8 +117,8 @@ fn share_of(requests: &[Request], is_counted: impl Fn(usize) -> bool) -> f64 {
         / all.map(bytes).sum::<f64>().max(1.0)
 }
 
-/// Where sizes follow the data, as an expert's share of the tokens does, two of them say nothing.
-/// Their sum still follows the batch, so each gets the sum's law. Returns their share of the bytes.
+/// Where sizes follow the data, as an expert's share of the tokens does, one request cannot be
+/// extrapolated. Their sum can, so each is scaled as the sum is. Returns their share of the bytes.
 fn pool_erratic(own: Side<'_>, points: &[Vec<Point>], found: &mut [Option<(Law, Support)>]) -> f64 {
     let has = |index: usize, wanted| found[index].is_some_and(|(_, support)| support == wanted);
     let erratic = share_of(own.requests, |index| has(index, Support::Erratic));
@@ -135,7 +136,7 @@ fn pool_erratic(own: Side<'_>, points: &[Vec<Point>], found: &mut [Option<(Law, 
         full.map(|points| points[at]).reduce(sum)
     };
     let Some((low, high)) = total(0).zip(total(most_points - 1)) else { return erratic };
-    // Noise must not pass for a square.
+    // Growth that is faster than the batch is noise here, and not a quadratic term.
     let is_steep = high.size_bytes / high.batch > low.size_bytes / low.batch;
     let law = if is_steep { Law::proportional(high) } else { Law::through_two(low, high).0 };
     for index in pooled {
@@ -145,7 +146,7 @@ fn pool_erratic(own: Side<'_>, points: &[Vec<Point>], found: &mut [Option<(Law, 
     inexact
 }
 
-/// The laws that were found, for blocks that have no partner.
+/// How the matched requests grow, by size and by site, to apply to those in only one recording.
 struct Known {
     batch: u64,
     by_size: HashMap<u64, Law>,
@@ -168,7 +169,7 @@ impl Known {
 
     /// Amid paired requests, a new size that is freed at once is a library's workspace. One that
     /// is kept is a tensor, such as a copy that a batch of 1 does not need.
-    fn for_lone(&self, request: &Request, is_past_the_others: bool) -> Law {
+    fn for_unmatched(&self, request: &Request, is_past_the_others: bool) -> Law {
         let point = Point::new(self.batch, request.size_bytes);
         let is_brief = request.died.is_some_and(|died| died - request.born <= WORKSPACE_ENTRIES);
         let is_tensor = !is_brief && request.size_bytes.is_multiple_of(self.batch);
@@ -184,7 +185,7 @@ impl Known {
     }
 }
 
-/// Blocks that no request makes have no order to align, so their like is looked for by size.
+/// Blocks from before the history have no order to align by, so they are matched by size.
 fn given_laws(samples: &[Sample<'_>], template: usize, known: &Known) -> Vec<Law> {
     let sizes = |sample: &Sample<'_>| -> Vec<u64> {
         given_sizes(&mut sample.run.replay.program.clone()).map(|size| *size).collect()

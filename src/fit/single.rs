@@ -1,5 +1,5 @@
-//! Guesses each request's law from one recording: what lasts across steps is the model's, and the
-//! rest follows the batch.
+//! Guesses from one recording how each request grows with the batch: blocks that last across steps
+//! keep their size, and the rest grow in proportion.
 
 use std::collections::{HashMap, HashSet};
 
@@ -13,7 +13,7 @@ use super::requests::{Request, given_sizes, requests_of};
 use crate::job::Run;
 use crate::sites::CUBLAS_WORKSPACE_BYTES;
 
-/// Temporaries that may stand beside one copy of each weight of a size.
+/// Blocks of a weight's size count as its copies if at most this many more than the weights are live.
 const SPARE_COPIES: usize = 2;
 
 /// The entries within each optimizer step.
@@ -48,18 +48,19 @@ fn end_of_setup(run: &Run<'_>) -> Option<usize> {
     })
 }
 
-/// What the life of a request shows it to be.
+/// What a block is, judged by when it is allocated and freed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
     Weight,
     /// A gradient, the optimizer's own memory, or a library's workspace.
     Fixed,
-    Passing,
+    Temporary,
 }
 
 fn roles(run: &Run<'_>, requests: &[Request]) -> Vec<Role> {
     let (steps, length) = (optimizer_steps(run), run.replay.program.entries.len());
-    // A job that failed in its first step has freed nothing, so long life proves nothing there.
+    // A job that failed in its first step has freed nothing, so only blocks from before
+    // its first forward pass can be taken for weights.
     let setup_end = end_of_setup(run).filter(|_| run.cut.is_some()).unwrap_or(length);
     let role_of = |request: &Request| {
         let died = request.died.unwrap_or(length);
@@ -78,17 +79,17 @@ fn roles(run: &Run<'_>, requests: &[Request]) -> Vec<Role> {
             (false, true) => Role::Weight,
             (true, _) => Role::Fixed,
             _ if is_workspace && (run.cut.is_none() || request.born == setup_end) => Role::Fixed,
-            _ => Role::Passing,
+            _ => Role::Temporary,
         }
     };
     requests.iter().map(role_of).collect()
 }
 
-/// For each size, the most passing blocks that are held at once.
+/// For each size, the most temporary blocks that are held at once.
 fn most_at_once(requests: &[Request], roles: &[Role]) -> HashMap<u64, usize> {
-    let passing = requests.iter().zip(roles).filter(|&(_, &role)| role == Role::Passing);
+    let temporary = requests.iter().zip(roles).filter(|&(_, &role)| role == Role::Temporary);
     let mut changes = Vec::new();
-    for (request, _) in passing {
+    for (request, _) in temporary {
         changes.push((request.born, request.size_bytes, 1));
         changes.extend(request.died.map(|died| (died, request.size_bytes, -1)));
     }
@@ -103,7 +104,7 @@ fn most_at_once(requests: &[Request], roles: &[Role]) -> HashMap<u64, usize> {
 }
 
 /// Whether each block from before the history is freed in its first half, as a step's blocks are.
-fn passing_at_start(run: &Run<'_>) -> Vec<bool> {
+fn temporary_at_start(run: &Run<'_>) -> Vec<bool> {
     let program = &run.replay.program;
     let early = program.entries[..program.entries.len() / 2].iter();
     let freed = early.filter_map(|entry| match entry.step {
@@ -121,9 +122,9 @@ pub(super) fn laws(sample: &Sample<'_>) -> Laws {
     let given: Vec<_> = given_sizes(&mut sample.run.replay.program.clone()).map(|it| *it).collect();
     let made = requests.iter().zip(&roles).filter(|&(_, &role)| role == Role::Weight);
     let mut weights = HashMap::<u64, usize>::new();
-    let passing = passing_at_start(sample.run);
-    let is_passing = |index: usize| passing.get(index) == Some(&true);
-    let kept = (0..given.len()).filter(|&index| !is_passing(index)).map(|index| given[index]);
+    let temporary = temporary_at_start(sample.run);
+    let is_temporary = |index: usize| temporary.get(index) == Some(&true);
+    let kept = (0..given.len()).filter(|&index| !is_temporary(index)).map(|index| given[index]);
     for size_bytes in made.map(|(request, _)| request.size_bytes).chain(kept) {
         *weights.entry(size_bytes).or_default() += 1;
     }
@@ -139,8 +140,8 @@ pub(super) fn laws(sample: &Sample<'_>) -> Laws {
             && next.is_some_and(|step| request.died.is_none_or(|died| died >= step.end));
         let point = Point::new(batch, size_bytes);
         let follows =
-            role == Role::Passing && size_bytes % batch == 0 && !is_gradient && !is_copy();
-        let is_uneven = role == Role::Passing && size_bytes % batch != 0 && originals == 0;
+            role == Role::Temporary && size_bytes % batch == 0 && !is_gradient && !is_copy();
+        let is_uneven = role == Role::Temporary && size_bytes % batch != 0 && originals == 0;
         // A large size that the batch does not divide is a share of it, as an expert's tokens are.
         let grows = follows || is_uneven && size_bytes > 1 << 20;
         (
@@ -150,17 +151,15 @@ pub(super) fn laws(sample: &Sample<'_>) -> Laws {
     };
     let given_law = |(index, &size_bytes): (usize, &u64)| {
         let is_copy = weights.contains_key(&size_bytes) || weights.contains_key(&(2 * size_bytes));
-        match is_passing(index) && !is_copy {
+        match is_temporary(index) && !is_copy {
             true => Law::proportional(Point::new(batch, size_bytes)),
             false => Law::constant(size_bytes as f64),
         }
     };
-    let caveat = "From one recording, what lasts across steps is taken to stay, and the rest to \
-                  follow the batch.\nA second recording, at another batch, replaces that guess.";
     Laws {
         requests: requests.iter().zip(&roles).map(law_of).collect(),
         given: given.iter().enumerate().map(given_law).collect(),
         is_estimate: true,
-        caveats: vec![caveat.to_owned()],
+        caveats: Vec::new(),
     }
 }

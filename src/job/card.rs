@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde::Serialize;
 
-/// A context with cuBLAS and cuDNN loaded. A bare one takes 520 MiB of an H100.
+/// What a CUDA context takes with cuBLAS and cuDNN loaded. Without them it takes 520 MiB of an H100.
 const ALLOWANCE_MIB: u64 = 768;
 
 /// Each card's memory in MiB as CUDA reports it, which is less than on the box. Apart from the
@@ -52,7 +52,7 @@ pub struct Card {
     pub allowance: u64,
 }
 
-/// The name is no card's, or that of several.
+/// The name matches no card, or several.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("name one of {}, or give --capacity", .0.join(", "))]
 pub struct UnknownCard(Vec<&'static str>);

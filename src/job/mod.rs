@@ -1,14 +1,17 @@
 //! What the answers are about: a job's recordings, and each device's run within them.
 
 mod card;
+#[allow(dead_code)]
 mod cut;
-mod noted;
+mod metadata;
+#[allow(dead_code)]
 pub(crate) mod request_log;
 mod size;
 
 pub use card::{Card, UnknownCard};
 pub use cut::Cut;
-pub use noted::{AllocatorKind, Noted};
+pub(crate) use metadata::RecordedMetadata as Noted;
+pub use metadata::{AllocatorKind, RecordedMetadata};
 use rayon::prelude::*;
 pub(crate) use request_log::RequestLog;
 use request_log::with_segments;
@@ -16,9 +19,9 @@ use serde::Serialize;
 pub use size::{Size, SizeSource};
 use vramsim_core::{Action, DeviceId, Settings, TorchVersion};
 use vramsim_replay::{self as replay, Replay, ReplayError, Step};
-use vramsim_traces::Snapshot;
+use vramsim_traces::{ReadError, Snapshot};
 
-use crate::text::{Printable, grouped};
+use crate::text::{Printable, grouped, or_empty};
 
 /// One snapshot, or one for each rank of a distributed job.
 #[derive(Clone, Debug, Default)]
@@ -40,6 +43,14 @@ pub struct Rank {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum JobError {
+    /// An input cannot be read.
+    #[error("{name}: {cause}")]
+    Input {
+        /// Which one.
+        name: String,
+        /// What is wrong with it.
+        cause: ReadError,
+    },
     /// A recording contradicts itself.
     #[error("{place}: {cause}")]
     Unreadable {
@@ -70,8 +81,13 @@ pub enum JobError {
     Simulation(#[from] vramsim_core::Error),
 }
 
+pub(crate) fn refuse<T>(reason: impl Into<String>) -> Result<T, JobError> {
+    Err(JobError::BadQuestion(reason.into()))
+}
+
 /// Which device of which rank an answer is about.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, derive_more::Display, PartialEq, Eq, Serialize)]
+#[display("{}device {device}", or_empty(&rank.as_ref().map(|it| format!("{}, ", Printable(it)))))]
 #[non_exhaustive]
 pub struct Place {
     /// The rank's file name, if the job has several.
@@ -80,16 +96,30 @@ pub struct Place {
     pub device: u32,
 }
 
-impl std::fmt::Display for Place {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match &self.rank {
-            Some(rank) => write!(f, "{}, device {}", Printable(rank), self.device),
-            None => write!(f, "device {}", self.device),
-        }
-    }
+/// A caveat or a piece of advice as an answer lists it: with its sentence and its device.
+#[derive(Clone, Debug, derive_more::Display, PartialEq, Serialize)]
+#[display("{text}")]
+#[non_exhaustive]
+pub struct Remark<T> {
+    /// Its kind and its numbers.
+    #[serde(flatten)]
+    pub value: T,
+    /// Its sentence.
+    pub text: String,
+    /// The device, unless it is about the whole job.
+    #[serde(flatten)]
+    pub place: Option<Place>,
 }
 
-/// One device's history, replayed, so that its requests can be run again in another world.
+pub(crate) fn remarks<T: std::fmt::Display>(
+    values: impl IntoIterator<Item = T>,
+    place: Option<&Place>,
+) -> Vec<Remark<T>> {
+    let remark = |value: T| Remark { text: value.to_string(), value, place: place.cloned() };
+    values.into_iter().map(remark).collect()
+}
+
+/// One device's history, replayed, so that its requests can be run again with changes.
 #[derive(Clone, Debug)]
 pub struct Run<'a> {
     pub(crate) place: Place,
@@ -100,7 +130,7 @@ pub struct Run<'a> {
     pub(crate) conf: String,
     pub(crate) settings: Settings,
     pub(crate) allocator: AllocatorKind,
-    pub(crate) noted: Noted,
+    pub(crate) noted: RecordedMetadata,
     /// The size that the recording notes or shows.
     pub(crate) size: Size,
     /// Set if the recording ends in an OOM.
@@ -134,17 +164,30 @@ impl Job {
         for rank in &self.ranks {
             all.extend(rank.snapshot.devices().into_iter().map(|device| (rank, device)));
         }
-        if let Some(device) = only.filter(|&only| all.iter().all(|&(_, device)| device != only)) {
-            let known: std::collections::BTreeSet<_> = all.iter().map(|&(_, id)| id).collect();
-            let others: Vec<_> = known.iter().map(DeviceId::to_string).collect();
-            let others = if others.is_empty() { "none".to_owned() } else { others.join(", ") };
-            return Err(JobError::NoSuchDevice { device: device.0, others });
-        }
+        check_device(only, all.iter().map(|&(_, device)| device))?;
         all.retain(|&(_, device)| only.is_none_or(|only| only == device));
         let runs = all.into_par_iter().map(|(rank, device)| Run::new(rank, device, version));
         // Collected in order first, so that the same error is reported on every run.
         runs.collect::<Vec<_>>().into_iter().filter_map(Result::transpose).collect()
     }
+}
+
+/// Refuses runs that nothing can be predicted from.
+pub(crate) fn check_runs(runs: &[Run<'_>]) -> Result<(), JobError> {
+    runs.first().ok_or(JobError::NoHistory)?;
+    runs.iter().try_for_each(Run::check_whole)
+}
+
+/// Refuses a chosen device that has no data.
+pub(crate) fn check_device(
+    chosen: Option<DeviceId>,
+    known: impl IntoIterator<Item = DeviceId>,
+) -> Result<(), JobError> {
+    let known = std::collections::BTreeSet::from_iter(known);
+    let Some(device) = chosen.filter(|chosen| !known.contains(chosen)) else { return Ok(()) };
+    let others: Vec<_> = known.iter().map(DeviceId::to_string).collect();
+    let others = if others.is_empty() { "none".to_owned() } else { others.join(", ") };
+    Err(JobError::NoSuchDevice { device: device.0, others })
 }
 
 impl<'a> Run<'a> {
@@ -156,7 +199,8 @@ impl<'a> Run<'a> {
         let (place, snapshot) =
             (Place { rank: rank.name.clone(), device: device.0 }, &rank.snapshot);
         let unreadable = |cause| JobError::Unreadable { place: place.clone(), cause };
-        let (noted, replay) = Noted::replay(snapshot, device, version).map_err(unreadable)?;
+        let (noted, replay) =
+            RecordedMetadata::replay(snapshot, device, version).map_err(unreadable)?;
         let (Some(replay), version) = (replay, noted.rules) else { return Ok(None) };
         let (settings, unknown) = replay::recorded_settings_under(snapshot, version);
         let settings =
@@ -184,8 +228,8 @@ impl<'a> Run<'a> {
         &self.place
     }
 
-    /// Refuses a history that could be followed only part of the way, since answers would flatter it.
-    pub(crate) fn check_whole(&self) -> Result<(), JobError> {
+    /// Refuses a history that could be followed only in part, since its peak would be too low.
+    fn check_whole(&self) -> Result<(), JobError> {
         let last = self.replay.program.entries.last();
         let is_restore = last.is_some_and(|entry| matches!(entry.step, Step::Restore(_)));
         let end = last.map_or(0, |entry| entry.event + 1);
@@ -194,17 +238,23 @@ impl<'a> Run<'a> {
         if self.replay.first_divergence.is_none() || is_restore || !has_more {
             return Ok(());
         }
-        Err(JobError::BadQuestion(format!(
+        refuse(format!(
             "{}: the history's segments cannot be followed past event {}, so its later requests \
              cannot be run; record again, without pausing the history",
             self.place,
             grouped(end as u64)
-        )))
+        ))
     }
 
-    /// Whether the program switched expandable segments on or off as it ran.
-    pub(crate) fn switches_settings(&self) -> bool {
-        self.replay.program.entries.iter().any(|entry| matches!(entry.step, Step::SetExpandable(_)))
+    /// Reads a settings string for this run. PyTorch's keys must be ones that its release knows.
+    pub(crate) fn parse_settings(&self, conf: &str) -> Result<Settings, JobError> {
+        let version = self.settings.torch_version();
+        let is_ours = |settings: &Settings| {
+            !settings.backend().is_in_pytorch() || self.allocator != AllocatorKind::Pytorch
+        };
+        let ours = Settings::parse(conf).ok().filter(is_ours);
+        let parsed = ours.map_or_else(|| Settings::parse_as_torch(conf, version), Ok);
+        Ok(parsed.or_else(|error| refuse(error.to_string()))?.with_torch_version(version))
     }
 }
 

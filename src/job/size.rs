@@ -6,7 +6,7 @@ use serde::Serialize;
 use vramsim_core::Settings;
 use vramsim_replay::{Bound, BoundKind, Inferred};
 
-use super::{Card, Noted};
+use super::{Card, RecordedMetadata};
 use crate::text::Mebibytes;
 
 /// The bounds on reserved memory. The default has none.
@@ -49,15 +49,24 @@ impl Size {
         capacity.or(limit).map(|_| size)
     }
 
+    /// The size that a user's options give, if any does. A card takes the place of a capacity.
+    pub fn of_options(
+        card: Option<Card>,
+        capacity: Option<u64>,
+        limit: Option<u64>,
+    ) -> Option<Self> {
+        card.map(|card| Self::of_card(card, limit)).or(Self::given(capacity, limit))
+    }
+
     /// A card, less the allowance for memory outside the allocator.
     pub fn of_card(card: Card, limit: Option<u64>) -> Self {
         let capacity = Some(card.total - card.allowance);
         Self { capacity, limit, source: SizeSource::Given, card: Some(card), total: None }
     }
 
-    /// The noted figures. For what they leave open, the low end of the interval that the events
-    /// allow, so that what fits here fitted in the recorded run too.
-    pub(crate) fn of_recording(noted: &Noted, inferred: &Inferred) -> Self {
+    /// The sizes in the metadata. Where it has none, the least size that the events allow, so that
+    /// what fits here fitted in the recorded run too.
+    pub(crate) fn of_recording(noted: &RecordedMetadata, inferred: &Inferred) -> Self {
         let noted_bytes = noted.capacity.into_iter().chain(noted.limit).min();
         let is_open = |bound: &&Bound| match bound.kind {
             BoundKind::Capacity => noted.capacity.is_none(),
@@ -89,7 +98,7 @@ impl Size {
         self.capacity.into_iter().chain(self.limit).min()
     }
 
-    /// A size of the same kind with another figure. Collection works only under a limit.
+    /// The same with another figure. A limit stays a limit, since garbage collection needs one.
     pub(crate) fn resized(self, size_bytes: u64) -> Self {
         let is_limit = self.limit.is_some();
         let (capacity, limit) =

@@ -11,7 +11,8 @@ pub use vramsim_replay::{Options, ReplayError};
 use vramsim_traces::Snapshot;
 
 use crate::job::request_log::laid_out;
-use crate::job::{Noted, Size};
+use crate::job::{RecordedMetadata, Size};
+pub use crate::sites::Line as Frame;
 
 /// The answer of `vramsim replay`.
 #[derive(Clone, Debug, Serialize)]
@@ -29,14 +30,14 @@ pub struct Report {
 }
 
 /// How one device replayed.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct DeviceReport {
     /// The device's index.
     pub device: u32,
     /// The length of its history; 0 if that holds nothing to replay.
     pub events: usize,
-    /// Whether our allocator's decisions were held against the recorded ones. They are not for an
+    /// Whether our allocator's decisions were compared with the recorded ones. They are not for an
     /// RMM log, or a history that was recorded under `compact`.
     pub compared: bool,
     /// Whether nothing diverged.
@@ -49,7 +50,7 @@ pub struct DeviceReport {
     /// What the snapshot does not say.
     pub inferred: Inferred,
     /// What it notes, which is used unless a flag is given.
-    pub noted: Noted,
+    pub noted: RecordedMetadata,
     /// The peak in a history that is not compared.
     #[serde(skip)]
     recorded_peak_bytes: u64,
@@ -83,18 +84,6 @@ pub struct Observation {
     pub stream: Option<u64>,
 }
 
-/// One call of a stack.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Frame {
-    /// The source file.
-    pub filename: String,
-    /// The line, or 0 if it is unknown.
-    pub line: u64,
-    /// The function.
-    pub name: String,
-}
-
 /// What replay had to work out. Each call is given as the index of the first event near it.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
@@ -105,7 +94,7 @@ pub struct Inferred {
     pub bounds: Vec<Bound>,
     /// If no request failed, the same events may come from no bound and this many more calls.
     pub extra_calls_if_unbounded: Option<usize>,
-    /// The `empty_cache` calls that left a mark.
+    /// The `empty_cache` calls that released something.
     pub empty_cache_calls: Vec<usize>,
     /// How many private pools were entered.
     pub pools: usize,
@@ -176,48 +165,16 @@ impl Report {
 }
 
 impl DeviceReport {
-    fn of_request_log(
-        log: &Snapshot,
-        device: DeviceId,
-        options: &Options,
-    ) -> Result<Self, ReplayError> {
-        let replay = sim::replay(&laid_out(log)?, device, &Options::default())?;
-        let settings = options.settings.clone().unwrap_or_default();
-        let size = Size::given(options.capacity_bytes, options.limit_bytes);
-        let size = size.unwrap_or_default().under(&settings);
-        let mut trial = sim::Trial::new(settings);
-        (trial.capacity_bytes, trial.limit_bytes) = (size.capacity, size.limit);
-        let result = trial.run(&replay.map(|replay| replay.program).unwrap_or_default())?;
-        Ok(Self {
-            device: device.0,
-            events: log.history(device).len(),
-            compared: false,
-            noted: Noted::default(),
-            recorded_peak_bytes: 0,
-            exact: true,
-            first_divergence: None,
-            memory_stats: result.stats.to_torch_keys(),
-            inferred: Inferred::default(),
-        })
-    }
-
     fn new(snapshot: &Snapshot, device: DeviceId, options: &Options) -> Result<Self, ReplayError> {
+        let uncompared = Self { device: device.0, exact: true, ..Self::default() };
         if snapshot.is_request_log {
-            return Self::of_request_log(snapshot, device, options);
+            let memory_stats = request_log_stats(snapshot, device, options)?;
+            return Ok(Self { events: snapshot.history(device).len(), memory_stats, ..uncompared });
         }
-        let (noted, replay) = replay_with_notes(snapshot, device, options)?;
+        let (noted, replay) = replay_with_metadata(snapshot, device, options)?;
         let Some(replay) = replay else {
-            return Ok(Self {
-                device: device.0,
-                events: 0,
-                compared: false,
-                noted,
-                recorded_peak_bytes: 0,
-                exact: true,
-                first_divergence: None,
-                memory_stats: current_stats(&snapshot.segments_of(device).collect::<Vec<_>>()),
-                inferred: Inferred::default(),
-            });
+            let memory_stats = current_stats(&snapshot.segments_of(device).collect::<Vec<_>>());
+            return Ok(Self { noted, memory_stats, ..uncompared });
         };
         Ok(Self {
             device: device.0,
@@ -233,18 +190,33 @@ impl DeviceReport {
     }
 }
 
-/// The notes are judged without the flags, so that a wrong flag is not blamed on them.
-fn replay_with_notes(
+/// The statistics that PyTorch's allocator would have after a log's requests.
+fn request_log_stats(
+    log: &Snapshot,
+    device: DeviceId,
+    options: &Options,
+) -> Result<BTreeMap<String, i64>, ReplayError> {
+    let replay = sim::replay(&laid_out(log)?, device, &Options::default())?;
+    let settings = options.settings.clone().unwrap_or_default();
+    let size = Size::given(options.capacity_bytes, options.limit_bytes);
+    let size = size.unwrap_or_default().under(&settings);
+    let mut trial = sim::Trial::new(settings);
+    (trial.capacity_bytes, trial.limit_bytes) = (size.capacity, size.limit);
+    Ok(trial.run(&replay.map(|replay| replay.program).unwrap_or_default())?.stats.to_torch_keys())
+}
+
+/// The metadata is checked without the flags, so that a wrong flag is not blamed on it.
+fn replay_with_metadata(
     snapshot: &Snapshot,
     device: DeviceId,
     flags: &Options,
-) -> Result<(Noted, Option<sim::Replay>), ReplayError> {
-    let judge = || Noted::replay(snapshot, device, flags.torch_version);
+) -> Result<(RecordedMetadata, Option<sim::Replay>), ReplayError> {
+    let judge = || RecordedMetadata::replay(snapshot, device, flags.torch_version);
     if flags.settings.is_none() && flags.capacity_bytes.or(flags.limit_bytes).is_none() {
         return judge();
     }
     let judged = snapshot.recorder_note("format").and_then(|_| judge().ok());
-    let noted = judged.map_or_else(|| Noted::read(snapshot, device), |(noted, _)| noted);
+    let noted = judged.map_or_else(|| RecordedMetadata::read(snapshot, device), |(noted, _)| noted);
     sim::replay(snapshot, device, &noted.fill(flags)).map(|replay| (noted, replay))
 }
 

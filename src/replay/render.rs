@@ -5,15 +5,14 @@ use std::fmt::{self, Display, Formatter};
 use vramsim_core::{Bytes, Stream};
 
 use super::{Bound, DeviceReport, Divergence, Frame, Inferred, Observation, Report};
-use crate::job::Noted;
-use crate::text::{Mebibytes, Printable, counted, grouped};
+use crate::job::RecordedMetadata;
+use crate::text::{Mebibytes, Printable, counted, grouped, mib_range, or_empty};
 
 const HOW_TO_RECORD: &str = "\
 To record a history, run the job inside `with vramsim.record(\"run.pickle\"):`, or call
 torch.cuda.memory._record_memory_history() before it allocates.";
 const MAX_FRAMES: usize = 12;
 const MAX_LISTED_EVENTS: usize = 4;
-const MIB: u64 = 1 << 20;
 
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -53,9 +52,7 @@ impl Report {
             "Nothing to compare: an RMM log has requests, and none of PyTorch's decisions.\n\
              Given those requests, PyTorch's allocator would do this:\n"
         )?;
-        device.write_figures(f, "peak ", "peak")?;
-        row(f, "retries", grouped(device.stat("num_alloc_retries")))?;
-        row(f, "OOMs", grouped(device.stat("num_ooms")))
+        device.write_figures(f)
     }
 }
 
@@ -68,7 +65,7 @@ impl Display for DeviceReport {
         write!(f, "Device {}: ", self.device)?;
         if self.events == 0 {
             writeln!(f, "no history to replay. At dump time it held:\n")?;
-            return self.write_figures(f, "", "current").and_then(|()| self.write_notes(f));
+            return self.write_figures(f).and_then(|()| self.write_notes(f));
         }
         let events = counted(self.events, "event");
         match &self.first_divergence {
@@ -94,9 +91,7 @@ impl Display for DeviceReport {
         if !self.exact {
             writeln!(f, "  Our allocator, run on to the end:")?;
         }
-        self.write_figures(f, "peak ", "peak")?;
-        row(f, "retries", grouped(self.stat("num_alloc_retries")))?;
-        row(f, "OOMs", grouped(self.stat("num_ooms")))?;
+        self.write_figures(f)?;
         self.write_notes(f)?;
         writeln!(f, "\n  Inferred, since a snapshot does not record it:")?;
         self.inferred.write(f, &self.noted)
@@ -117,15 +112,17 @@ impl DeviceReport {
             ("limit", size(noted.limit)),
         ];
         let facts = facts.into_iter().filter_map(|(label, text)| Some((label, text?)));
-        let doubts = noted.doubts.iter().map(|doubt| ("doubt", doubt.clone()));
-        for (index, (label, text)) in facts.chain(doubts).enumerate() {
+        let caveats = noted.caveats.iter().map(|caveat| ("caveat", caveat.to_string()));
+        for (index, (label, text)) in facts.chain(caveats).enumerate() {
             f.write_str(if index == 0 { "\n  Noted in the recording:\n" } else { "" })?;
             row(f, label, Printable(&text))?;
         }
         Ok(())
     }
 
-    fn write_figures(&self, f: &mut Formatter<'_>, prefix: &str, field: &str) -> fmt::Result {
+    /// The peaks, or with no history the values at the dump.
+    fn write_figures(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let (prefix, field) = if self.events == 0 { ("", "current") } else { ("peak ", "peak") };
         let [requested, allocated, reserved, segments] =
             ["requested_bytes", "allocated_bytes", "reserved_bytes", "segment"]
                 .map(|family| self.stat(&format!("{family}.all.{field}")));
@@ -133,23 +130,17 @@ impl DeviceReport {
         row(f, &format!("{prefix}allocated"), Bytes(allocated))?;
         let ratio = (requested > 0)
             .then(|| format!(", {:.2} times the requested", reserved as f64 / requested as f64));
-        row(
-            f,
-            &format!("{prefix}reserved"),
-            format_args!("{}{}", Bytes(reserved), ratio.unwrap_or_default()),
-        )?;
-        let (grown, shrunk) = (self.stat("num_device_alloc"), self.stat("num_device_free"));
+        row(f, &format!("{prefix}reserved"), Bytes(reserved).to_string() + &or_empty(&ratio))?;
         let segments =
             if segments == 0 && reserved > 0 { "expandable".to_owned() } else { grouped(segments) };
         if self.events == 0 {
             return row(f, "segments", segments);
         }
-        let traffic = format!(
-            "{}, {}",
-            counted(grown as usize, "driver allocation"),
-            counted(shrunk as usize, "release")
-        );
-        row(f, "peak segments", format_args!("{segments} ({traffic})"))
+        let grown = counted(self.stat("num_device_alloc") as usize, "driver allocation");
+        let shrunk = counted(self.stat("num_device_free") as usize, "release");
+        row(f, "peak segments", format!("{segments} ({grown}, {shrunk})"))?;
+        row(f, "retries", grouped(self.stat("num_alloc_retries")))?;
+        row(f, "OOMs", grouped(self.stat("num_ooms")))
     }
 }
 
@@ -165,22 +156,14 @@ impl Display for Divergence {
         if frames.is_empty() {
             return row(f, "stack", "not recorded");
         }
-        let hidden = frames.len().saturating_sub(MAX_FRAMES);
-        for (index, frame) in frames.iter().enumerate() {
-            let (file, name) = (Printable(&frame.filename), Printable(&frame.name));
-            match index.checked_sub(MAX_FRAMES / 2) {
-                Some(0) if hidden > 0 => {
-                    row(f, "", format_args!("... {hidden} more; --json has them all"))?
-                }
-                Some(past) if past < hidden => {}
-                _ => row(
-                    f,
-                    if index == 0 { "stack" } else { "" },
-                    format_args!("{file}:{} {name}", frame.line),
-                )?,
-            }
+        let line = |it: &&Frame| format!("{}:{} {}", it.filename, it.line, it.name);
+        let mut lines: Vec<_> = frames.iter().map(line).collect();
+        if let Some(hidden @ 1..) = lines.len().checked_sub(MAX_FRAMES) {
+            let more = format!("... {hidden} more; --json has them all");
+            lines.splice(MAX_FRAMES / 2..MAX_FRAMES / 2 + hidden, [more]);
         }
-        Ok(())
+        let labels = std::iter::once("stack").chain(std::iter::repeat(""));
+        labels.zip(lines).try_for_each(|(label, line)| row(f, label, Printable(&line)))
     }
 }
 
@@ -200,15 +183,9 @@ impl Display for Observation {
     }
 }
 
-impl Display for Inferred {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.write(f, &Noted::default())
-    }
-}
-
 impl Inferred {
-    /// Leaves out what the notes settle.
-    fn write(&self, f: &mut Formatter<'_>, noted: &Noted) -> fmt::Result {
+    /// Leaves out the bounds that the metadata gives exactly.
+    fn write(&self, f: &mut Formatter<'_>, noted: &RecordedMetadata) -> fmt::Result {
         let is_open = |bound: &&Bound| {
             let sizes = [(noted.limit, "capacity"), (noted.capacity, "limit")];
             !sizes.iter().any(|&(bytes, other_kind)| {
@@ -222,11 +199,8 @@ impl Inferred {
                 let (segments, blocks) =
                     (counted(start.segments, "segment"), counted(start.blocks, "block"));
                 let (reserved, active) = (Bytes(start.reserved), Bytes(start.active));
-                row(
-                    f,
-                    "start",
-                    format_args!("mid-run, with {segments} ({reserved}) and {blocks} ({active})"),
-                )?;
+                let held = format!("{segments} ({reserved}) and {blocks} ({active})");
+                row(f, "start", format!("mid-run, with {held}"))?;
                 if start.cut_events > 0 {
                     let checked =
                         format!("inside a call, so checking starts at event {}", start.cut_events);
@@ -247,11 +221,7 @@ impl Inferred {
             let unsplit =
                 (self.no_split_pools > 0).then(|| format!(" ({} no_split)", self.no_split_pools));
             let scopes = places(&self.pool_scopes, "scope");
-            row(
-                f,
-                "private pools",
-                format_args!("{}{}, in {scopes}", self.pools, unsplit.unwrap_or_default()),
-            )?;
+            row(f, "private pools", format!("{}{}, in {scopes}", self.pools, or_empty(&unsplit)))?;
         }
         for (label, events, noun) in [
             ("pools given up", &self.pool_releases, "pool"),
@@ -270,12 +240,7 @@ impl Inferred {
 
 impl Display for Bound {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        // Rounded inwards, so that either end can be passed back as a flag.
-        let (low, high) = (self.low.div_ceil(MIB), self.high / MIB);
-        let range = match low.cmp(&high) {
-            std::cmp::Ordering::Less => format!("{} to {} MiB", grouped(low), grouped(high)),
-            _ => format!("{} MiB", grouped(low)),
-        };
+        let range = mib_range([self.low, self.high]);
         let (label, meaning) = match self.kind {
             "limit" => ("limit", ", set as a memory fraction"),
             "capacity" => ("capacity", ", all that the device had left"),

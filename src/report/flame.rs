@@ -7,9 +7,9 @@ use serde::Serialize;
 use crate::explain::run::{Layout, live_bytes};
 use crate::sites::Sites;
 
-/// A deeper stack loses its middle: its two ends are what people know.
+/// A deeper stack loses its middle, since people recognise the two ends.
 const DEEPEST: usize = 40;
-/// A call with less than this share of the tensors is too thin to see.
+/// A call with less than one part in this many of the tensors' bytes is too thin to see.
 const THINNEST: u64 = 2000;
 
 #[derive(Clone, Debug, Default, Serialize)]

@@ -11,7 +11,8 @@ use flame::Flame;
 use map::Segment;
 use serde::Serialize;
 
-use crate::explain::{Device, Explanation, Log, Moment, Oom, Question, Remedy};
+use crate::Question;
+use crate::explain::{Device, Effect, Explanation, Log, Moment, Oom, Remedy};
 use crate::job::{Job, JobError};
 use crate::sites::Sites;
 use crate::text::grouped;
@@ -35,10 +36,28 @@ pub struct Page {
     title: String,
     verdict: String,
     next: Vec<String>,
+    /// The line to paste, which belongs to the first of `next`.
     command: Option<String>,
     tried_with: Option<String>,
-    remedies: Vec<Remedy>,
+    remedies: Vec<RemedyRow>,
     devices: Vec<DevicePage>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct RemedyRow {
+    cells: [String; 6],
+    effect: Effect,
+    /// The effect that colours the row. Needing less is not shown as a gain if the job still fails.
+    colour: Effect,
+    needs: u64,
+}
+
+impl From<&Remedy> for RemedyRow {
+    fn from(Remedy { outcome, effect }: &Remedy) -> Self {
+        let colour =
+            if *effect == Effect::Better && !outcome.fits { Effect::Same } else { *effect };
+        Self { cells: outcome.cells(None), effect: *effect, colour, needs: outcome.min_capacity }
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -88,8 +107,8 @@ impl Page {
             command: trial.and_then(|trial| trial.command.clone()),
             tried_with: trial.map(|trial| trial.size.to_string()),
             verdict: answer.verdict,
-            next: answer.next,
-            remedies: answer.remedies,
+            next: answer.advice.into_iter().map(|advice| advice.text).collect(),
+            remedies: answer.remedies.iter().map(RemedyRow::from).collect(),
             devices,
         })
     }
@@ -144,7 +163,7 @@ impl DevicePage {
         }
         Self {
             name: device.place.to_string(),
-            findings: answer.findings(device),
+            findings: answer.findings(Some(device)),
             chart: Chart::new(device, ooms, POINTS / answer.devices.len()),
             states,
             left_out,

@@ -20,23 +20,14 @@ function showVerdict() {
 function showRemedies() {
   byId("tried").hidden = !report.remedies.length;
   byId("tried-with").textContent = `With ${report.tried_with}. "Needs" is the smallest size at which the job fits.`;
-  const most = Math.max(...report.remedies.map((remedy) => remedy.min_capacity));
-  const mebibytes = (bytes) => `${grouped(Math.ceil(bytes / 2 ** 20))} MiB`;
+  const most = Math.max(...report.remedies.map((remedy) => remedy.needs));
   const heads = ["Settings", "Effect", "Fits", "Needs", "", "Peak", "Retries", "Driver time"];
   const row = (remedy) => {
-    const bar = element("div", { style: `width: ${(100 * remedy.min_capacity) / most}%` });
-    const cells = [
-      (remedy.conf || "no settings") + (remedy.estimate ? " (an estimate)" : ""),
-      remedy.effect,
-      [["no", "unlikely"], ["yes", "probably"]][+remedy.fits][+remedy.borderline],
-      mebibytes(remedy.min_capacity),
-      bar,
-      mebibytes(remedy.peak_reserved),
-      grouped(remedy.retries),
-      `${(remedy.driver_time_us / 1000).toFixed(1)} ms`,
-    ];
+    const bar = element("div", { style: `width: ${(100 * remedy.needs) / most}%` });
+    const [fits, needs, peak, retries, time, conf] = remedy.cells;
+    const cells = [conf, remedy.effect, fits, needs, bar, peak, retries, time];
     const cell = (content) => element("td", { className: content === bar ? "bar" : "" }, content);
-    return element("tr", { className: remedy.effect === "better" && !remedy.fits ? "same" : remedy.effect }, ...cells.map(cell));
+    return element("tr", { className: remedy.colour }, ...cells.map(cell));
   };
   byId("remedies").append(element("tr", {}, ...heads.map((head) => element("th", {}, head))), ...report.remedies.map(row));
 }

@@ -20,7 +20,7 @@ pub(crate) const CUBLAS_WORKSPACE_BYTES: [u64; 2] = [32 << 20, (8 << 20) + (128 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[non_exhaustive]
 pub struct Line {
-    /// The file, from the package's folder on if it is a library's; empty for C++.
+    /// The file. In a [`Site`], a library's path starts at its package, and C++ has none.
     pub filename: String,
     /// The line, or 0 if it is unknown.
     pub line: u64,
@@ -29,24 +29,43 @@ pub struct Line {
 }
 
 /// The part of a job that made a block.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    derive_more::Display,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Phase {
     /// Building, loading or moving a model.
+    #[display("model set-up")]
     Setup,
     /// A module's `forward`.
+    #[display("forward pass")]
     Forward,
     /// Autograd. It runs on a thread of its own, so its blocks have no Python stack.
+    #[display("backward pass")]
     Backward,
     /// An optimizer's step.
+    #[display("optimizer step")]
     Optimizer,
     /// Any other code.
+    #[display("other code")]
     Other,
     /// The block is older than the history, and has no stack.
+    #[display("before the recording")]
     BeforeRecording,
     /// The recording has no stacks.
     #[default]
+    #[display("no stack recorded")]
     Unknown,
 }
 
@@ -56,7 +75,7 @@ pub enum Phase {
 pub struct Site {
     /// The innermost line outside installed packages.
     pub user: Option<Line>,
-    /// The most telling line that it led to: in another package if there is one, else in PyTorch.
+    /// The innermost library line that it called: in another package if there is one, else in PyTorch.
     pub library: Option<Line>,
     /// The part of the job.
     pub phase: Phase,
@@ -143,7 +162,7 @@ impl<'a> Sites<'a> {
         label.is_some_and(|label| label.starts_with(labels::OPTIMIZER_STEP))
     }
 
-    /// Whether a block outlasts a history in which others of its size do not pile up beside it.
+    /// Whether a block lasts to the dump, and few others of its size do. Many would be tensors.
     fn is_never_freed(&self, event: usize) -> bool {
         const MOST_WORKSPACES: usize = 8;
         let Some(&TraceEvent { address, size_bytes, .. }) = self.history.get(event) else {
@@ -179,27 +198,12 @@ impl fmt::Display for Line {
     }
 }
 
-impl fmt::Display for Phase {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Setup => "model set-up",
-            Self::Forward => "forward pass",
-            Self::Backward => "backward pass",
-            Self::Optimizer => "optimizer step",
-            Self::Other => "other code",
-            Self::BeforeRecording => "before the recording",
-            Self::Unknown => "no stack recorded",
-        })
-    }
-}
-
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (&self.user, &self.library, self.phase) {
             (Some(user), Some(library), _) => write!(f, "{user} > {library}")?,
             (Some(line), None, _) => line.fmt(f)?,
             (None, Some(line), phase) => write!(f, "{phase} > {line}")?,
-
             (None, None, phase) => phase.fmt(f)?,
         }
         f.write_str(if self.probable_workspace { ", probably a workspace" } else { "" })

@@ -3,7 +3,7 @@
 use vramsim_core::{Result, SegmentInfo};
 use vramsim_traces::{EventDetails, RecordedSettings, Snapshot, TraceEvent};
 
-use super::world::World;
+use crate::experiment::Experiment;
 
 /// A snapshot with the recording's stacks and annotations, and no devices yet.
 pub(super) fn empty_like(recorded: &Snapshot, conf: &str) -> Snapshot {
@@ -15,10 +15,15 @@ pub(super) fn empty_like(recorded: &Snapshot, conf: &str) -> Snapshot {
     snapshot
 }
 
-pub(super) fn add_trial(snapshot: &mut Snapshot, world: &World<'_>, seed: u64) -> Result<()> {
-    let (device, mut trial) = (world.run.device, world.trial(seed, world.size));
+pub(super) fn add_trial(
+    snapshot: &mut Snapshot,
+    experiment: &Experiment<'_>,
+    seed: u64,
+) -> Result<()> {
+    let (device, mut trial) = (experiment.run.device, experiment.trial(seed, experiment.size));
     trial.keeps_history = true;
-    let (result, recorded) = (trial.run(&world.program)?, world.run.snapshot.history(device));
+    let (result, recorded) =
+        (trial.run(&experiment.program)?, experiment.run.snapshot.history(device));
     let history = result.history.iter().map(|&(near, event)| {
         let mut details = EventDetails::default();
         details.pool = Some(event.pool);

@@ -1,0 +1,206 @@
+//! Picks the advice. [`recommend`] serves both `explain` and `tune`.
+
+use super::compare::{NOTABLE, is_worth_changing};
+use super::{Advice, AsRecorded, Comparison};
+use crate::experiment::{DRIVER_POOL_ERROR, Verdict};
+use crate::job::{AllocatorKind, SizeSource};
+use crate::oom::{Cause, Form, Oom};
+use crate::search::{Candidate, DeviceReport};
+use crate::text::Mebibytes;
+
+/// What `explain` found out, apart from trying settings.
+#[derive(Clone, Copy)]
+pub(crate) struct Diagnosis<'a> {
+    /// The failure that the verdict is about, unless it did no harm.
+    pub failure: Option<&'a Oom>,
+    pub has_benchmark_spike: bool,
+    pub has_growth: bool,
+    pub is_request_log: bool,
+}
+
+/// What to do, best first.
+///
+/// `tried` is the results of a search on all devices, and the device whose figures to quote.
+/// `tune` has no `diagnosis`.
+pub(crate) fn recommend(
+    tried: Option<(&[DeviceReport], &DeviceReport)>,
+    diagnosis: Option<Diagnosis<'_>>,
+) -> Vec<Advice> {
+    if diagnosis.is_some_and(|it| it.is_request_log) {
+        return vec![Advice::CompareWithRmmPool];
+    }
+    let failure = diagnosis.and_then(|it| it.failure);
+    let mut advice = tried.map_or_else(Vec::new, |(all, device)| from_search(all, device, failure));
+    if diagnosis.is_none() && matches!(advice.last(), Some(Advice::MaySurvive { .. })) {
+        advice.push(Advice::RunExplain);
+    }
+    if let Some(oom) = failure {
+        add_untried(&mut advice, oom, tried.is_some());
+    }
+    if let Some(Diagnosis { has_benchmark_spike, has_growth, .. }) = diagnosis {
+        advice.extend(has_benchmark_spike.then_some(Advice::IgnoreBenchmarkSpike));
+        advice.extend(has_growth.then_some(Advice::FindLeak));
+    }
+    advice
+}
+
+fn from_search(all: &[DeviceReport], device: &DeviceReport, failure: Option<&Oom>) -> Vec<Advice> {
+    let settings = about_settings(all, device, failure);
+    let install = about_compact(all, device);
+    if settings.changes_settings() {
+        let need_less = is_narrow(device).then_some(Advice::NeedLess { is_only_way: false });
+        return [Some(settings), install, need_less].into_iter().flatten().collect();
+    }
+    // A history that lacks the message's failure cannot show that the settings may stay.
+    let lacks_failure = failure.is_some_and(|oom| oom.form != Form::Snapshot)
+        && all.iter().all(|device| device.best().fits)
+        && device.cut.is_none();
+    install.into_iter().chain((!lacks_failure).then_some(settings)).collect()
+}
+
+fn about_settings(all: &[DeviceReport], device: &DeviceReport, failure: Option<&Oom>) -> Advice {
+    let (winner, recorded, ends_in_oom) = (device.best(), &device.recorded, device.cut.is_some());
+    let size = device.size.bound_bytes().map(Mebibytes);
+    let already_fits = all.iter().all(|device| device.recorded.fits);
+    // After a failure, it is no news that the unchanged job does not fit.
+    let as_recorded = size
+        .filter(|_| device.size.source == SizeSource::Given && (already_fits || failure.is_none()))
+        .map(|size| AsRecorded { fits: already_fits, size, ends_in_oom });
+    let best = Comparison {
+        conf: winner.conf.clone(),
+        needs: Mebibytes(winner.min_capacity),
+        recorded_needs: Mebibytes(recorded.min_capacity),
+        peak: Mebibytes(winner.peak_reserved),
+        recorded_peak: Mebibytes(recorded.peak_reserved),
+        ends_in_oom,
+        as_recorded,
+    };
+    match size {
+        Some(size) if all.iter().any(|device| !device.best().fits) => {
+            let of_failure = failure.and_then(|oom| oom.limit_range);
+            let size_range = (of_failure.filter(|_| device.size.source == SizeSource::Recording))
+                .unwrap_or([size.0, device.most_size_bytes.unwrap_or(size.0)]);
+            let (tensors, most) = (Mebibytes(device.peak_requested), size_range[1]);
+            if winner.verdict == Verdict::MaySurvive && failure.is_none() {
+                Advice::MaySurvive { size }
+            } else if most > size.0 && winner.min_capacity <= most && winner != recorded {
+                Advice::TrySettings { best, size_range }
+            } else if tensors.0 > most {
+                Advice::TensorsDoNotFit { as_recorded, tensors, size_range }
+            } else {
+                Advice::NoSettingFits { best, size }
+            }
+        }
+        Some(size) if !already_fits => {
+            let needs_with_error = winner.min_capacity as f64 * (1.0 + DRIVER_POOL_ERROR);
+            if winner.estimate && needs_with_error > size.0 as f64 {
+                return Advice::NoSettingIsSure { best, size };
+            }
+            let spare = size.0.saturating_sub(winner.min_capacity);
+            let (is_uncertain, is_narrow) = (!is_sure(winner), is_narrow(device));
+            Advice::UseSettingsToFit { best, spare, is_uncertain, is_narrow }
+        }
+        _ if is_worth_changing(all) => Advice::UseSettingsToSave(best),
+        _ => Advice::KeepSettings(best),
+    }
+}
+
+/// Advises vramsim's allocator if it gets the job through and no setting of PyTorch's is sure to.
+fn about_compact(all: &[DeviceReport], device: &DeviceReport) -> Option<Advice> {
+    let is_needed = all.iter().any(|device| !device.recorded.fits && !is_sure(device.best()));
+    let helps = all.iter().all(|device| device.compact.as_ref().is_some_and(is_sure));
+    let needs = Mebibytes(device.compact.as_ref().filter(|_| is_needed && helps)?.min_capacity);
+    Some(Advice::Install { needs, ends_in_oom: device.cut.is_some() })
+}
+
+fn is_sure(candidate: &Candidate) -> bool {
+    candidate.verdict == Verdict::Fits && !candidate.estimate
+}
+
+/// Whether the best settings get past a recorded OOM with too little room for the job to finish.
+fn is_narrow(device: &DeviceReport) -> bool {
+    let is_near = |size: u64| device.best().min_capacity as f64 > size as f64 * (1.0 - NOTABLE);
+    device.cut.is_some() && device.best().fits && device.size.bound_bytes().is_some_and(is_near)
+}
+
+/// Adds what a failure's causes suggest, except where a search has settled the same matter.
+fn add_untried(advice: &mut Vec<Advice>, oom: &Oom, has_searched: bool) {
+    let is_for_search = |cause| matches!(cause, Cause::Full | Cause::Fragmentation);
+    let has_settings = advice.iter().any(Advice::changes_settings);
+    let has_remedy = has_settings || advice.iter().any(|it| matches!(it, Advice::Install { .. }));
+    let is_recorded = oom.form == Form::Snapshot;
+    let is_settled = |cause| has_searched && (has_settings || is_recorded) && is_for_search(cause);
+    let untried = causes(oom).filter(|&cause| !is_settled(cause));
+    let leads = !(has_settings || is_recorded && is_for_search(oom.cause));
+    let at = if leads { 0 } else { advice.len() };
+    advice.splice(at..at, untried.map(|cause| for_cause(cause, oom, has_remedy)));
+}
+
+/// What one failure's causes suggest, with nothing tried.
+pub(crate) fn for_failure(oom: &Oom) -> Vec<Advice> {
+    causes(oom).map(|cause| for_cause(cause, oom, false)).collect()
+}
+
+/// The main cause and the others, less memory outside PyTorch where that is only a guess.
+fn causes(oom: &Oom) -> impl Iterator<Item = Cause> {
+    let is_guess = |cause| cause == Cause::OutsidePytorch && oom.figures.outside_pytorch.is_none();
+    [oom.cause].into_iter().chain(oom.also.iter().copied().filter(move |&it| !is_guess(it)))
+}
+
+/// `has_remedy` says that something which was tried does help.
+fn for_cause(cause: Cause, oom: &Oom, has_remedy: bool) -> Advice {
+    let is_only_way = !has_remedy && cause == oom.cause;
+    match (cause, oom.form, oom.allocator) {
+        (_, Form::Host, _) => Advice::UseLessHostMemory,
+        (_, Form::Metal, _) => Advice::NeedLess { is_only_way: false },
+        (Cause::TooLarge, ..) => Advice::CheckShapes { is_only_way },
+        (Cause::Full | Cause::Fragmentation, _, AllocatorKind::Guard) => Advice::StopGuarding,
+        (Cause::Full, ..) => Advice::NeedLess {
+            is_only_way: is_only_way && !oom.also.contains(&Cause::Fragmentation),
+        },
+        (Cause::Fragmentation, ..) if oom.figures.is_mostly_in_pools() => Advice::ShrinkGraphPools,
+        (Cause::Fragmentation, _, AllocatorKind::Compact) => Advice::NeedLessUnderCompact,
+        (Cause::Fragmentation, _, AllocatorKind::VramsimNative) => Advice::SetCompact,
+        (Cause::Fragmentation, ..) if oom.predates_expandable => Advice::UpgradeForExpandable,
+        (Cause::Fragmentation, ..) if cause == oom.cause => Advice::SetExpandable,
+        (Cause::Fragmentation, ..) => Advice::TryExpandable,
+        (Cause::OtherProcess, ..) => Advice::StopOtherProcesses,
+        (Cause::OutsidePytorch, ..) => Advice::CapOtherLibraries,
+        (Cause::Limit, ..) => Advice::RaiseLimit,
+        (Cause::Unexplained, ..) => Advice::CheckMachine,
+        (Cause::Incomplete, Form::Library, _) => Advice::MakeRoomForLibrary,
+        (Cause::Incomplete, Form::Warning, _) => Advice::PassWholeLog,
+        (Cause::Incomplete, Form::Async, _) => Advice::RunOnNative,
+        (Cause::Incomplete, ..) => Advice::PassWholeMessage,
+    }
+}
+
+/// What follows from one prediction of `whatif`. `size_range` is what the real size can be.
+pub(crate) fn for_prediction(
+    verdict: Verdict,
+    tensor_bytes: u64,
+    size_range: [u64; 2],
+) -> Option<Advice> {
+    let tensors = Mebibytes(tensor_bytes);
+    match verdict {
+        Verdict::Fits => None,
+        Verdict::MaySurvive => Some(Advice::RunExplain),
+        Verdict::Fails | Verdict::ProbablyFails if tensor_bytes > size_range[1] => {
+            Some(Advice::TensorsDoNotFit { as_recorded: None, tensors, size_range })
+        }
+        _ => Some(Advice::RunTune),
+    }
+}
+
+/// What it would take to fit the first batch that does not.
+pub(crate) fn for_next_batch(
+    batch: u64,
+    tensor_bytes: u64,
+    size_bytes: u64,
+    is_expandable: bool,
+) -> Option<Advice> {
+    if tensor_bytes > size_bytes {
+        return Some(Advice::BatchDoesNotFit { batch, tensors: Mebibytes(tensor_bytes) });
+    }
+    (!is_expandable).then_some(Advice::TryExpandableAtBatch { batch })
+}

@@ -1,0 +1,188 @@
+//! What limits an answer, as data. Each kind has its numbers and its one sentence here.
+
+use derive_more::Display;
+use serde::Serialize;
+
+use crate::text::{Mebibytes, counted, grouped};
+use vramsim_core::Bytes;
+
+/// A reason to trust an answer less, or to read it more narrowly.
+#[derive(Clone, Debug, Display, PartialEq, Serialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each sentence says what its variant and fields mean")]
+pub enum Caveat {
+    // About the verdict itself.
+    #[display(
+        "The recording ends in an OOM, so it shows only whether the job gets past that point. \
+         {}Later steps may need more.",
+        room(*needed, *size)
+    )]
+    EndsInOom { needed: Option<u64>, size: Option<u64> },
+    #[display("The recorded job went on after {} failed.", counted(*failures, "request"))]
+    SurvivedFailures { failures: usize },
+    #[display("The real size may be up to {most}: give --limit or --capacity for a sure answer.")]
+    SizeMayBeLarger { most: Mebibytes },
+    #[display("Some smaller batches fail, since their blocks pack worse.")]
+    SmallerBatchesFail,
+
+    // About the recording.
+    #[display(
+        "This is an RMM log. It has requests, but no segments and no waits between streams, so \
+         every reserved or \"recorded\" figure is what PyTorch's allocator would do with those \
+         requests, and not what RMM did. PyTorch's settings do not act on RMM."
+    )]
+    RequestLog,
+    #[display(
+        "The recording does not replay exactly (see `vramsim replay`), so its allocator may follow \
+         other rules."
+    )]
+    InexactReplay,
+    #[display(
+        "Our allocator first differs from the recording at event {}. After it, the totals are \
+         right, but the layout is unknown and the remedies are estimates.",
+        grouped(*event as u64)
+    )]
+    LayoutUnknown { event: usize },
+    #[display(
+        "The history begins mid-run, so what other settings would have done before it is not known."
+    )]
+    StartsMidRun,
+    #[display(
+        "The size changed during the recording. Here its least holds from the start; --limit or \
+         --capacity sets another."
+    )]
+    SizeChanged,
+    #[display(
+        "A library seems to size a workspace by free memory. With less it asks for less, and \
+         survives a refusal."
+    )]
+    WorkspaceSearch,
+    #[display(
+        "The file was written at this failure, and not again: the process was killed or is still \
+         running. It may have caught the error."
+    )]
+    WrittenAtFailure,
+    #[display("There are no stacks. Record with stacks=\"python\" to see who holds the memory.")]
+    NoStacks,
+    #[display(
+        "A snapshot does not show the GPU's size. If that is well over {}, something else held the \
+         rest: pass the error text too, to see what.",
+        Bytes(*reachable)
+    )]
+    GpuSizeUnknown { reachable: u64 },
+    #[display("No setting could be tried: {reason}.")]
+    NothingTried { reason: String },
+
+    // About the metadata that `vramsim.record` adds.
+    #[display("These notes make no sense, and were ignored: {}.", keys.join(", "))]
+    InvalidMetadata { keys: Vec<String> },
+    #[display(
+        "The recording's notes are in a format that this vramsim does not know, and were ignored. \
+         A newer one may read them."
+    )]
+    UnknownMetadataFormat,
+    #[display(
+        "The noted {key}, {size}, cannot have held for the whole history, and was ignored. It may \
+         have changed during the run."
+    )]
+    ContradictedSize { key: &'static str, size: Mebibytes },
+    #[display("The history does not follow the rules of the noted PyTorch {version}.")]
+    ContradictedVersion { version: String },
+    #[display(
+        "The recorded settings say backend:compact, but under them the history would have no \
+         {action} events. The job may have run on another allocator."
+    )]
+    ContradictedBackend { action: &'static str },
+
+    // About an error message.
+    #[display(
+        "The message's failure is not in this history: it is from another run or rank, or came \
+         after the dump."
+    )]
+    FailureNotInHistory,
+    #[display("17179869184.00 GiB is how PyTorch prints a size that is unknown or not set.")]
+    PlaceholderSize,
+    #[display(
+        "PyTorch counts {} as reserved, more than it has on the GPU. Some of that is in main memory \
+         (as Windows allows) or was unmapped behind its back (as vLLM's sleep mode does).",
+        Bytes(*reserved)
+    )]
+    ReservedExceedsGpu { reserved: u64 },
+
+    // About the settings that were tried.
+    #[display(
+        "expandable_segments and garbage_collection_threshold do nothing under backend:compact."
+    )]
+    IgnoredUnderCompact,
+    #[display("garbage_collection_threshold does nothing without a memory fraction (--limit).")]
+    CollectionNeedsLimit,
+    #[display(
+        "The driver places blocks under cudaMallocAsync, so this is an estimate, typically within 10%."
+    )]
+    DriverPoolEstimate,
+    #[display(
+        "This back end is vramsim's own: PyTorch gets it from vramsim.install(), and not from a \
+         setting."
+    )]
+    NeedsInstall,
+    #[display(
+        "The job was recorded under backend:compact. This is what PyTorch's rules would do with its \
+         requests."
+    )]
+    RecordedUnderCompact,
+
+    // About scaling requests to another batch.
+    #[display(
+        "From one recording, what lasts across steps is taken to stay, and the rest to follow the \
+         batch. A second recording, at another batch, replaces that guess."
+    )]
+    OneRecording,
+    #[display(
+        "Requests for {:.0}% of the bytes follow the data and not the batch alone, so they are \
+         scaled together.",
+        share * 100.0
+    )]
+    SizesFollowData { share: f64 },
+    #[display(
+        "Requests for {:.0}% of the bytes are in only one recording, so they are scaled as their \
+         like are.",
+        share * 100.0
+    )]
+    UnmatchedRequests { share: f64 },
+    #[display("No size is in proportion to the batch. Check the batch sizes.")]
+    NothingProportional,
+}
+
+impl Caveat {
+    /// Whether it qualifies the yes or no itself, and so is shown directly after that.
+    pub fn qualifies_verdict(&self) -> bool {
+        matches!(
+            self,
+            Self::EndsInOom { .. }
+                | Self::SurvivedFailures { .. }
+                | Self::SizeMayBeLarger { .. }
+                | Self::SmallerBatchesFail
+        )
+    }
+}
+
+/// The caveats whose conditions hold.
+pub(crate) fn that_hold(all: impl IntoIterator<Item = (bool, Caveat)>) -> Vec<Caveat> {
+    all.into_iter().filter_map(|(holds, caveat)| holds.then_some(caveat)).collect()
+}
+
+/// Serialises the keys that are lists of sentences, which leave the verdict's caveats out.
+pub(crate) fn sentences<S: serde::Serializer>(all: &[Caveat], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_seq(all.iter().filter(|it| !it.qualifies_verdict()).map(Caveat::to_string))
+}
+
+fn room(needed: Option<u64>, size: Option<u64>) -> String {
+    let Some(needed) = needed else { return String::new() };
+    let room = match size.map(|size| size.checked_sub(needed)) {
+        Some(Some(room)) => format!(", which leaves {} of room", Mebibytes(room)),
+        Some(None) => ", which is more than there is".to_owned(),
+        None => String::new(),
+    };
+    format!("The blocks in use need {} there{room}. ", Mebibytes(needed))
+}

@@ -1,0 +1,77 @@
+//! What limits the result of an experiment.
+
+use vramsim_core::Backend;
+
+use super::Experiment;
+use crate::caveat::{Caveat, that_hold};
+use crate::job::{AllocatorKind, Cut, RequestLog, SizeSource};
+
+impl Experiment<'_> {
+    /// All the caveats on a result that `fits` or does not.
+    pub fn caveats(&self, fits: bool) -> Vec<Caveat> {
+        let size = self.size.bound_bytes();
+        let ends = self.fatal_oom().map(|oom| Caveat::EndsInOom { needed: Some(oom.needed), size });
+        let failures = self.run.replay.stats.num_ooms as usize;
+        let survived = (!fits && ends.is_none() && failures > 0 && !self.has_workspace_search())
+            .then_some(Caveat::SurvivedFailures { failures });
+        ends.into_iter().chain(survived).chain(self.general_caveats()).collect()
+    }
+
+    /// The caveats that hold whatever the result is.
+    pub fn general_caveats(&self) -> Vec<Caveat> {
+        let (run, settings) = (self.run, &self.settings);
+        let is_compact = settings.backend() == Backend::Compact;
+        let collects = settings.collection_threshold().is_some();
+        let has_varied = run.replay.inferred.bounds.iter().any(|bound| bound.varied);
+        let caveats = that_hold([
+            (RequestLog::of(run.snapshot).is_some(), Caveat::RequestLog),
+            (run.replay.first_divergence.is_some(), Caveat::InexactReplay),
+            (run.replay.inferred.start.is_some(), Caveat::StartsMidRun),
+            (self.size.source == SizeSource::Recording && has_varied, Caveat::SizeChanged),
+            (self.has_workspace_search(), Caveat::WorkspaceSearch),
+            (
+                is_compact && (settings.expandable_segments() || collects),
+                Caveat::IgnoredUnderCompact,
+            ),
+            (!is_compact && collects && self.size.limit.is_none(), Caveat::CollectionNeedsLimit),
+            (self.is_estimate(), Caveat::DriverPoolEstimate),
+            (is_compact && run.allocator == AllocatorKind::Pytorch, Caveat::NeedsInstall),
+            (!is_compact && run.allocator.is_compact(), Caveat::RecordedUnderCompact),
+        ]);
+        [caveats, run.noted.caveats.clone()].concat()
+    }
+
+    /// The OOM that ends the recording, with what the edited requests need there.
+    pub fn fatal_oom(&self) -> Option<Cut> {
+        let recorded = self.run.cut?;
+        let edited = self.is_edited.then(|| Cut::find(&self.program)).flatten();
+        Some(edited.map_or(recorded, |edited| Cut { needed: edited.needed, ..recorded }))
+    }
+
+    /// The most that the real size can be, if this experiment's is only the least that the
+    /// recording allows.
+    pub fn most_size_bytes(&self) -> Option<u64> {
+        let ends = self.run.replay.inferred.bounds.iter().map(|bound| *bound.bytes.end());
+        ends.min().filter(|&end| self.size.source == SizeSource::Recording && end < u64::MAX)
+    }
+
+    /// Whether the recording shows that a failed request need not end the job.
+    pub(super) fn may_survive_failures(&self) -> bool {
+        self.run.cut.is_none()
+            && (self.run.replay.stats.num_ooms > 0 || self.has_workspace_search())
+    }
+
+    /// Whether a large block is freed with no request in between and the cache is then emptied, as
+    /// cuDNN's benchmark does.
+    fn has_workspace_search(&self) -> bool {
+        use vramsim_replay::Step::{Allocate, EmptyCache, Free};
+        let large_bytes = self.run.replay.stats.requested_bytes.all.peak / 4;
+        self.run.replay.program.entries.windows(3).any(|steps| {
+            matches!(
+                (&steps[0].step, &steps[1].step, &steps[2].step),
+                (&Allocate { block: Some(made), size_bytes, .. }, &Free { block, .. }, EmptyCache)
+                    if made == block && size_bytes > large_bytes
+            )
+        })
+    }
+}

@@ -1,0 +1,242 @@
+//! Reads a job from files, folders of ranks, standard input and bytes in memory.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Seek};
+use std::path::{Path, PathBuf};
+
+use vramsim_traces::{FileKind, ReadError, Snapshot};
+
+use crate::job::{Job, JobError, refuse};
+use crate::oom::Log;
+
+const WANTED: &str = "wanted a PyTorch memory snapshot, or text with an error such as \"CUDA out \
+    of memory. Tried to allocate ...\"";
+
+/// Where a snapshot or a log comes from.
+pub enum Input {
+    /// A file, or a folder with one for each rank. Where logs are read, also an error's own text.
+    Path(PathBuf),
+    /// Standard input.
+    Stdin,
+    /// A name for messages, and a file's contents.
+    Bytes(String, Box<dyn AsRef<[u8]> + Send>),
+}
+
+/// Work that can take long enough for a progress bar.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Task {
+    /// Counted in bytes of the input.
+    Reading,
+    /// Counted in settings strings.
+    Searching,
+}
+
+/// Hears how much of a task is done, and the total if that is known. It is dropped at the end.
+pub type Progress = Box<dyn Fn(u64, Option<u64>) + Sync>;
+
+/// Hears what happens while an answer is worked out.
+pub trait Observer {
+    /// A remark on the input, such as a file that was left out.
+    fn note(&self, text: &str);
+
+    /// A task begins.
+    fn start(&self, _task: Task) -> Progress {
+        Box::new(|_, _| {})
+    }
+}
+
+impl Input {
+    /// Its name in messages.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Path(path) => path.display().to_string(),
+            Self::Stdin => "standard input".to_owned(),
+            Self::Bytes(name, _) => name.clone(),
+        }
+    }
+
+    pub(crate) fn path(&self) -> Option<&Path> {
+        if let Self::Path(path) = self { Some(path) } else { None }
+    }
+
+    fn open(&self) -> Result<Box<dyn Read + '_>, ReadError> {
+        Ok(match self {
+            Self::Path(path) if path.is_dir() => return Err(FileKind::Directory.into()),
+            Self::Path(path) => Box::new(File::open(path)?),
+            Self::Stdin => Box::new(io::stdin().lock()),
+            Self::Bytes(_, bytes) => Box::new((**bytes).as_ref()),
+        })
+    }
+
+    fn size_bytes(&self) -> Option<u64> {
+        self.path()?.metadata().ok().filter(|file| file.is_file()).map(|file| file.len())
+    }
+
+    fn error(&self, cause: impl Into<ReadError>) -> JobError {
+        JobError::Input { name: self.name(), cause: cause.into() }
+    }
+}
+
+/// Reads one snapshot.
+pub fn snapshot(input: &Input, observer: &dyn Observer) -> Result<Snapshot, JobError> {
+    if matches!(input, Input::Stdin) && io::stdin().is_terminal() {
+        return refuse("standard input is a terminal; pipe a snapshot in, or name a file");
+    }
+    let read = |reader| read_snapshot(reader, input.size_bytes(), observer);
+    input.open().and_then(read).map_err(|cause| input.error(cause))
+}
+
+fn read_snapshot(
+    reader: impl Read,
+    size_bytes: Option<u64>,
+    observer: &dyn Observer,
+) -> Result<Snapshot, ReadError> {
+    let progress = observer.start(Task::Reading);
+    vramsim_traces::read(reader, |read_bytes| progress(read_bytes, size_bytes))
+}
+
+/// Reads one snapshot, or a folder that has one for each rank.
+pub fn job(input: &Input, observer: &dyn Observer) -> Result<Job, JobError> {
+    let Some(folder) = input.path().filter(|path| path.is_dir()) else {
+        return snapshot(input, observer).map(Job::from);
+    };
+    let mut job = Job::default();
+    let add = |file: &Input, name: &str| snapshot(file, observer).map(|it| job.add_rank(name, it));
+    for name in read_folder(folder, add)? {
+        observer.note(&format!("{name} is not a snapshot, and was left out"));
+    }
+    if job.ranks().is_empty() {
+        return refuse(format!("{}: the folder has no snapshot in it", input.name()));
+    }
+    Ok(job)
+}
+
+/// Reads any mix of snapshots, logs and folders of them, and tells them apart by their contents.
+pub fn job_and_logs(
+    inputs: &[Input],
+    observer: &dyn Observer,
+) -> Result<(Job, Vec<Log>), JobError> {
+    let mut sorter = Sorter { observer, snapshots: vec![], logs: vec![], useless: vec![] };
+    inputs.iter().try_for_each(|input| sorter.add(input))?;
+    let Sorter { mut snapshots, logs, useless, .. } = sorter;
+    let useless = useless.join(", ");
+    if snapshots.is_empty() && logs.is_empty() {
+        let problem = "there is no out-of-memory message or snapshot here";
+        return refuse(format!("{useless}: {problem}; {WANTED}"));
+    }
+    if !useless.is_empty() {
+        observer.note(&format!("there is no out-of-memory message in {useless}"));
+    }
+    if snapshots.len() == 1 {
+        return Ok((snapshots.remove(0).1.into(), logs));
+    }
+    let mut job = Job::default();
+    snapshots.into_iter().for_each(|(name, snapshot)| job.add_rank(name, snapshot));
+    Ok((job, logs))
+}
+
+/// Gives `add` each file that is not hidden, with rank2 before rank10. Returns those it refused.
+fn read_folder(
+    folder: &Path,
+    mut add: impl FnMut(&Input, &str) -> Result<(), JobError>,
+) -> Result<Vec<String>, JobError> {
+    let entries = folder.read_dir().and_then(Iterator::collect::<io::Result<Vec<_>>>);
+    let mut entries = entries.map_err(|cause| Input::Path(folder.into()).error(cause))?;
+    entries.sort_by_key(|entry| (entry.file_name().len(), entry.file_name()));
+    let mut left_out = Vec::new();
+    for entry in entries.iter().filter(|entry| entry.path().is_file()) {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        match (!name.starts_with('.')).then(|| add(&Input::Path(entry.path()), &name)) {
+            // A rank that is left out could be the one that fails.
+            Some(Err(error)) if is_named_as_snapshot(&name) => return Err(error),
+            Some(Err(_)) => left_out.push(name),
+            _ => {}
+        }
+    }
+    Ok(left_out)
+}
+
+fn is_named_as_snapshot(name: &str) -> bool {
+    name.to_lowercase().split('.').skip(1).any(|suffix| matches!(suffix, "pickle" | "pkl"))
+}
+
+struct Sorter<'a> {
+    observer: &'a dyn Observer,
+    snapshots: Vec<(String, Snapshot)>,
+    logs: Vec<Log>,
+    /// The names of the inputs that are neither.
+    useless: Vec<String>,
+}
+
+impl Sorter<'_> {
+    fn add(&mut self, input: &Input) -> Result<(), JobError> {
+        match input {
+            Input::Path(folder) if folder.is_dir() => {
+                let mut files = 0;
+                let left_out = read_folder(folder, |file, name| {
+                    files += 1;
+                    self.add_file(file, name)
+                })?;
+                if files == 0 {
+                    return refuse(format!("{}: the folder has no files; {WANTED}", input.name()));
+                }
+                self.useless.extend(left_out);
+                return Ok(());
+            }
+            Input::Path(text) if !text.exists() => {
+                let log = Log::read("the message", text.as_os_str().as_encoded_bytes());
+                if let Some(log) = log.ok().filter(|log| !log.is_empty()) {
+                    self.logs.push(log);
+                    return Ok(());
+                }
+            }
+            Input::Stdin if io::stdin().is_terminal() => {
+                let end = if cfg!(windows) { "Ctrl-Z" } else { "Ctrl-D" };
+                self.observer.note(&format!("paste the error message, then press Enter and {end}"));
+            }
+            _ => {}
+        }
+        self.add_file(input, &input.name())
+    }
+
+    fn add_file(&mut self, input: &Input, name: &str) -> Result<(), JobError> {
+        let mut add = || {
+            if input.size_bytes().is_some() || matches!(input, Input::Bytes(..)) {
+                return self.sort(name, input.size_bytes(), || input.open());
+            }
+            // A pipe can be read only once, and it may take two readings to tell what it holds.
+            let (mut pipe, copy) = (input.open()?, tempfile::tempfile()?);
+            let size_bytes = io::copy(&mut pipe, &mut &copy)?;
+            self.sort(name, Some(size_bytes), || Ok((&copy).rewind().map(|()| &copy)?))
+        };
+        add().map_err(|cause| input.error(cause))
+    }
+
+    fn sort<R: Read>(
+        &mut self,
+        name: &str,
+        size_bytes: Option<u64>,
+        open: impl Fn() -> Result<R, ReadError>,
+    ) -> Result<(), ReadError> {
+        let error = match read_snapshot(open()?, size_bytes, self.observer) {
+            Ok(snapshot) => {
+                self.snapshots.push((name.to_owned(), snapshot));
+                return Ok(());
+            }
+            Err(error) => error,
+        };
+        let may_be_useless = !is_named_as_snapshot(name);
+        let is_empty = matches!(error, ReadError::NotASnapshot(FileKind::Empty));
+        let is_text =
+            matches!(error, ReadError::NotASnapshot(FileKind::Text | FileKind::OtherJson(_)));
+        // A log in JSON lines reads as a damaged snapshot, so anything gets a second look.
+        match Log::read(name, open()?) {
+            Ok(log) if !log.is_empty() => self.logs.push(log),
+            _ if is_empty && may_be_useless => self.useless.push(format!("{name} (empty)")),
+            Ok(_) if is_text && may_be_useless => self.useless.push(name.to_owned()),
+            Err(as_log) if is_text => return Err(as_log),
+            _ => return Err(error),
+        }
+        Ok(())
+    }
+}

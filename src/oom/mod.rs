@@ -1,0 +1,109 @@
+//! One failed request, from a message, a snapshot or both, and its cause.
+
+pub(crate) mod cause;
+pub(crate) mod log;
+pub(crate) mod matching;
+mod wording;
+
+pub use cause::{Cause, Figures};
+pub use log::{Form, Log};
+use serde::Serialize;
+
+use crate::caveat::Caveat;
+use crate::explain::run::{Breakdown, Moment};
+use crate::job::{AllocatorKind, Size};
+use crate::sites::Site;
+use crate::text::as_text;
+
+/// A request that failed.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Oom {
+    /// Why it failed.
+    pub cause: Cause,
+    /// What else played a part.
+    pub also: Vec<Cause>,
+    /// The cause and its evidence, in words.
+    pub verdict: String,
+    /// What the cause suggests doing. None of it has been tried.
+    pub advice: Vec<String>,
+    /// The numbers.
+    #[serde(flatten)]
+    pub figures: Figures,
+    /// The least and most that the limit can have been, if `limit` is only an estimate.
+    pub limit_range: Option<[u64; 2]>,
+    /// How much more room the request needed, if that is known.
+    pub short_by: Option<u64>,
+    /// What reported it.
+    pub form: Form,
+    /// The allocator that refused it.
+    pub allocator: AllocatorKind,
+    /// The log that it is in, or the rank's snapshot if the job has several.
+    pub source: Option<String>,
+    /// The line of a log, from 1.
+    pub line: Option<usize>,
+    /// The rank that a log or a recording names.
+    pub rank: Option<u32>,
+    /// The device.
+    pub device: Option<u32>,
+    /// The event of a snapshot, from 0.
+    pub event: Option<usize>,
+    /// Whether the program went on allocating, which only a snapshot shows.
+    pub survived: Option<bool>,
+    /// Whether a library asked for less until it got a workspace, which does no harm.
+    pub workspace_search: bool,
+    /// Where the request was made.
+    pub site: Option<Site>,
+    /// The allocator's state after it.
+    pub moment: Option<Moment>,
+    /// Where the reserved memory was, by the message of vramsim's allocator.
+    pub breakdown: Option<Breakdown>,
+    /// The largest free block that could serve the request's stream, by that message.
+    pub largest_free: Option<u64>,
+    /// What is odd about the numbers.
+    #[serde(serialize_with = "as_text")]
+    pub notes: Vec<Caveat>,
+    /// Whether the message is from a PyTorch that has no expandable segments.
+    #[serde(skip)]
+    pub(crate) predates_expandable: bool,
+    /// Whether the recording notes the size, so that a message's rounded one adds nothing.
+    #[serde(skip)]
+    pub(crate) has_noted_size: bool,
+}
+
+impl Oom {
+    /// A failure with no cause yet: [`Self::judge`] finds that.
+    pub(crate) fn new(form: Form, source: Option<String>, figures: Figures) -> Self {
+        Self { form, source, figures, ..Self::default() }
+    }
+
+    /// Fills in what a message leaves out from the size that the user gave, and judges it.
+    pub(crate) fn with_size(mut self, size: Option<Size>) -> Self {
+        let Size { capacity, limit, card, .. } = size.unwrap_or_default();
+        self.figures.limit = self.figures.limit.or(limit);
+        self.figures.total = self.figures.total.or(card.map(|card| card.total)).or(capacity);
+        self.judge();
+        self
+    }
+
+    fn judge(&mut self) {
+        (self.cause, self.also) = match self.form {
+            Form::Host => (Cause::Unexplained, Vec::new()),
+            Form::Metal if self.figures.limit.is_some() => (Cause::Limit, Vec::new()),
+            _ => self.figures.judge(),
+        };
+        self.short_by = self.figures.short_by().filter(|_| self.limit_range.is_none());
+        self.verdict = wording::verdict(self);
+    }
+
+    /// Orders failures by how much they matter. The verdict is about the greatest.
+    pub(crate) fn importance(&self) -> impl Ord + use<> {
+        (
+            self.survived != Some(true),
+            !self.workspace_search,
+            self.form == Form::Snapshot,
+            self.form != Form::Warning,
+            self.cause != Cause::Incomplete,
+        )
+    }
+}

@@ -1,0 +1,34 @@
+//! The options of every answer.
+
+use vramsim_core::{DeviceId, TorchVersion};
+
+use crate::experiment::Edit;
+use crate::job::Size;
+use crate::shell::Shell;
+
+/// What to ask of a job. The default changes nothing, and an answer ignores what is not for it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Question {
+    /// The size, in place of the one that the recording or the message shows.
+    pub size: Option<Size>,
+    /// One device, in place of all that have data.
+    pub device: Option<DeviceId>,
+    /// The release whose rules apply, in place of the recorded one. With neither, a search tries
+    /// only the keys that 2.1 knows.
+    pub torch_version: Option<TorchVersion>,
+    /// The shell that the line to paste is for.
+    pub shell: Shell,
+    /// For `whatif`, `fit` and `replay`: a settings string, in place of the recorded one.
+    pub conf: Option<String>,
+    /// For `whatif`: call sites to scale or drop.
+    pub edits: Vec<Edit>,
+    /// For `fit`: further batches to report on.
+    pub also_at: Vec<u64>,
+    /// For `tune`: leaves out expandable segments, which CUDA IPC and some platforms cannot use.
+    pub rules_out_expandable: bool,
+    /// For `tune`: leaves out `backend:cudaMallocAsync`.
+    pub rules_out_driver_pool: bool,
+    /// For `tune`: spends a fifth of the time on a long recording, by trying fewer settings.
+    pub is_quick: bool,
+}

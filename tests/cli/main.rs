@@ -1,0 +1,23 @@
+//! The `vramsim` command, as a user runs it.
+#![allow(clippy::panic, clippy::unwrap_used, reason = "test support")]
+
+mod advice;
+mod advice_script;
+mod compact;
+mod config;
+mod conform;
+mod diff;
+mod explain;
+mod fit;
+mod launch;
+mod messages;
+mod metadata;
+mod output;
+mod replay;
+mod report;
+mod rmm;
+mod scenario;
+mod simulate;
+#[path = "../support/mod.rs"]
+mod support;
+mod whatif;
