@@ -52,6 +52,7 @@ pub use pool_options::{PoolOptions, Route, SegmentSource};
 pub use raw::{Allocation, Raw};
 pub use request::{Purpose, Request};
 pub use settings::{
-    ALIGNMENT_BYTES, Backend, ParseVersionError, Settings, SettingsError, TorchVersion, Warning,
+    ALIGNMENT_BYTES, Backend, Key, ParseVersionError, Settings, SettingsError, TorchVersion,
+    ValueKind, Warning,
 };
 pub use stats::{Counter, Family, Stats};

@@ -2,7 +2,8 @@
 #![allow(clippy::unwrap_used, reason = "test support")]
 
 use vramsim_core::{
-    Action, Backend, Bytes, DeviceId, PoolId, Settings, SettingsError, Stream, TorchVersion,
+    Action, Backend, Bytes, DeviceId, Key, PoolId, Settings, SettingsError, Stream, TorchVersion,
+    Warning,
 };
 
 const MIB: u64 = 1 << 20;
@@ -173,4 +174,36 @@ fn names_and_sizes_print_as_in_pytorch() {
         format!("{} {} {} {} {}", DeviceId(1), Stream(0), Stream(255), PoolId(0, 2), Action::Oom);
     assert_eq!(names, "1 0 0xff (0, 2) oom");
     assert_eq!(Action::from_name("segment_map"), Some(Action::SegmentMap));
+}
+
+#[test]
+fn the_docs_have_the_table_of_keys() {
+    let row = |key: &Key| {
+        let since = key.since.map_or("vramsim only".to_owned(), |since| since.to_string());
+        let backends: Vec<_> = key.backends.iter().map(|backend| backend.name()).collect();
+        let backends = match backends.len() {
+            0 => "none".to_owned(),
+            3 => "all".to_owned(),
+            _ => backends.join(", "),
+        };
+        let Key { name, accepts, default, .. } = key;
+        let effect = key.effect.replace("{}", "N");
+        format!("| `{name}` | {effect} | {accepts} | {default} | {since} | {backends} |\n")
+    };
+    let table: String = Key::ALL.iter().map(row).collect();
+    let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/settings.md"));
+    assert!(page.unwrap().contains(&format!("|\n{table}\n")), "the table should be:\n{table}");
+}
+
+#[test]
+fn a_key_says_which_back_ends_have_no_use_for_it() {
+    let unused = |name, backend| Key::named(name).unwrap().unused_under(backend);
+    let key = "max_split_size_mb";
+    assert_eq!(unused(key, Backend::Compact), Some(Warning::NeedsNative { key }));
+    assert_eq!([Backend::Native, Backend::CudaMallocAsync].map(|it| unused(key, it)), [None; 2]);
+    let key = "page_size_mb";
+    assert_eq!(unused(key, Backend::Native), Some(Warning::NeedsCompact { key }));
+    assert_eq!(unused(key, Backend::Compact), None);
+    let key = "pinned_num_register_threads";
+    assert_eq!(unused(key, Backend::Native), Some(Warning::HostMemory { key }));
 }

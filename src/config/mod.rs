@@ -8,7 +8,7 @@ mod review;
 
 use pasted::{NEW_VARIABLE, VARIABLE};
 use serde::Serialize;
-use vramsim_core::{Settings, SettingsError, TorchVersion};
+use vramsim_core::{Backend, Key, Settings, SettingsError, TorchVersion};
 
 use crate::job::{items_of, key_of};
 use crate::tune::Shell;
@@ -16,7 +16,6 @@ use crate::tune::Shell;
 /// The minor numbers of the 2.x releases whose parsers are known.
 const RELEASES: std::ops::RangeInclusive<u16> = 1..=11;
 const COMPACT: &str = "backend:compact";
-const COMPACT_KEYS: [&str; 3] = ["guard_blocks", "page_size_mb", "slack_fraction"];
 
 /// The answer of `vramsim config`.
 #[derive(Clone, Debug, Serialize)]
@@ -69,7 +68,8 @@ pub fn accept(text: &str, version: TorchVersion) -> Result<String, Refused> {
     let Err(problem) = parse(value, version) else { return Ok(value.to_owned()) };
     let items = items_of(value);
     let is_compact = items.iter().any(|item| item == COMPACT);
-    let needs_compact = items.iter().any(|item| COMPACT_KEYS.contains(&key_of(item)));
+    let mut keys = items.iter().filter_map(|item| Key::named(key_of(item)));
+    let needs_compact = keys.any(|key| key.backends == [Backend::Compact]);
     match Settings::parse(value) {
         Ok(settings) if !settings.backend().is_in_pytorch() => Ok(value.to_owned()),
         // PyTorch's complaint would be about the back end, and not about the mistake.

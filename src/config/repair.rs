@@ -1,12 +1,14 @@
 //! The string that was meant. A value is never invented, and no word is dropped.
 
-use super::keys::{self, BACKEND, Key, Kind};
+use vramsim_core::{Key, ValueKind as Kind};
+
+use super::keys::{self, BACKEND};
 use crate::parse_size;
 
 /// The most words that a key can have been spelled in.
 const KEY_WORDS: usize = 5;
 
-/// The words of a string, whatever parts them. A list is one word.
+/// The words of a string, whatever separates them. A list is one word.
 fn words_of(text: &str) -> Vec<String> {
     let (mut words, mut is_in_list) = (vec![String::new()], false);
     for character in text.chars() {
@@ -34,7 +36,7 @@ fn words_of(text: &str) -> Vec<String> {
 fn key_at(words: &[String]) -> Option<(&'static Key, usize)> {
     let spelled_out = (2..=KEY_WORDS.min(words.len())).rev().find_map(|count| {
         let letters = keys::letters(&words[..count].concat());
-        keys::KEYS.iter().find(|key| keys::letters(key.name) == letters).map(|key| (key, count))
+        keys::of_pytorch().find(|key| keys::letters(key.name) == letters).map(|key| (key, count))
     });
     spelled_out.or_else(|| Some((keys::meant(words.first()?)?, 1)))
 }

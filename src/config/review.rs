@@ -1,11 +1,10 @@
 //! What an accepted string does, and which parts of it do nothing.
 
-use vramsim_core::{Backend, Settings};
+use vramsim_core::{Backend, Settings, ValueKind as Kind};
 
 use super::Setting;
 use super::keys::{
-    self, COLLECTION, DIVISIONS, EXPANDABLE, FRACTION, Kind, LARGE_SEGMENT, MAX_ROUNDING,
-    MAX_SPLIT, REGISTER_THREADS,
+    self, COLLECTION, EXPANDABLE, FRACTION, MAX_ROUNDING, MAX_SPLIT, REGISTER_THREADS,
 };
 use crate::job::items_of;
 
@@ -61,13 +60,17 @@ fn misreading(name: &str, kind: Kind, typed: &str, value: &str) -> Option<String
     }
 }
 
-/// Warnings about settings that others, or their absence, defeat.
+/// Warnings about settings that do nothing beside, or without, another.
 pub(super) fn conflicts(given: &[Setting], settings: &Settings) -> Vec<String> {
     let is_on = |name: &str| given.iter().any(|it| it.key == name && it.value != "False");
     if settings.backend() == Backend::CudaMallocAsync {
-        let native = [EXPANDABLE, MAX_SPLIT, MAX_ROUNDING, COLLECTION, DIVISIONS, LARGE_SEGMENT];
-        let ignored = |name| format!("{name} does nothing under backend:cudaMallocAsync.");
-        return native.into_iter().filter(|name| is_on(name)).map(ignored).collect();
+        let ignored = keys::of_pytorch().filter(|key| {
+            key.backends.contains(&Backend::Native) && !key.backends.contains(&settings.backend())
+        });
+        let names = ignored.map(|key| key.name).filter(|name| is_on(name));
+        return names
+            .map(|it| format!("{it} does nothing under backend:cudaMallocAsync."))
+            .collect();
     }
     let has_limit = settings.memory_fraction().is_some_and(|fraction| fraction < 1.0);
     let registers = is_on("pinned_use_cuda_host_register") || is_on("pinned_use_hip_host_register");

@@ -1,14 +1,18 @@
 //! The allocator's settings, parsed in one place from PyTorch's `key:value,…` strings.
 
 mod error;
+mod keys;
 mod parse;
 mod sizes;
 mod tokens;
+mod value;
 mod version;
 
 use std::fmt;
 
 pub use error::SettingsError;
+use keys::OnChange;
+pub use keys::{Key, ValueKind};
 use parse::Dialect;
 pub use sizes::ALIGNMENT_BYTES;
 pub(crate) use sizes::MAX_REQUEST_BYTES;
@@ -69,6 +73,18 @@ pub enum Warning {
     /// The setting is one of `compact`'s.
     #[error("{key} does nothing without backend:compact")]
     NeedsCompact {
+        /// The setting.
+        key: &'static str,
+    },
+    /// The setting is one of `native`'s.
+    #[error("{key} does nothing without backend:native")]
+    NeedsNative {
+        /// The setting.
+        key: &'static str,
+    },
+    /// The setting is about pinned host memory, which PyTorch allocates by itself.
+    #[error("{key} does nothing here; put it in PYTORCH_CUDA_ALLOC_CONF")]
+    HostMemory {
         /// The setting.
         key: &'static str,
     },
@@ -205,31 +221,14 @@ impl Settings {
     /// These settings with the string's keys changed, if a running allocator can follow.
     pub(crate) fn merged(&self, text: &str) -> Result<Self, SettingsError> {
         let new = self.clone().with(text, Dialect::Vramsim)?;
-        if new.backend != self.backend {
-            return Err(SettingsError::Fixed {
-                key: "backend",
-                current: self.backend.name().to_owned(),
-                requested: new.backend.name().to_owned(),
-                way_out: "choose it in the settings that the allocator is built with",
-            });
-        }
-        if new.guards_blocks != self.guards_blocks {
-            let spelled = |flag| if flag { "True" } else { "False" }.to_owned();
-            return Err(SettingsError::Fixed {
-                key: "guard_blocks",
-                current: spelled(self.guards_blocks),
-                requested: spelled(new.guards_blocks),
-                way_out: "choose it in the settings that the allocator is built with",
-            });
-        }
-        let fraction = |settings: &Self| settings.memory_fraction.unwrap_or(1.0);
-        if fraction(&new) != fraction(self) {
-            return Err(SettingsError::Fixed {
-                key: "per_process_memory_fraction",
-                current: fraction(self).to_string(),
-                requested: fraction(&new).to_string(),
-                way_out: "call set_memory_fraction instead",
-            });
+        for key in Key::ALL {
+            let [current, requested] =
+                [self, &new].map(|it| (key.show)(it).unwrap_or_else(|| key.default.to_owned()));
+            if let OnChange::Refuse(way_out) = key.on_change
+                && current != requested
+            {
+                return Err(SettingsError::Fixed { key: key.name, current, requested, way_out });
+            }
         }
         Ok(new)
     }
@@ -245,18 +244,27 @@ impl Settings {
             ..self.clone()
         };
         let new = reset.merged(text)?;
-        let keys = self.resettable_keys_in_use().into_iter().zip(new.resettable_keys_in_use());
-        let lost = keys.filter_map(|(before, after)| before.filter(|_| after.is_none()));
-        Ok((new, lost.map(|key| Warning::Reset { key }).collect()))
+        let is_lost = |key: &&Key| {
+            key.on_change == OnChange::Reset
+                && (key.show)(self).is_some()
+                && (key.show)(&new).is_none()
+        };
+        let lost = Key::ALL.iter().filter(is_lost).map(|key| Warning::Reset { key: key.name });
+        let lost = lost.collect();
+        Ok((new, lost))
     }
 
-    fn resettable_keys_in_use(&self) -> [Option<&'static str>; 4] {
-        [
-            self.max_split_bytes.and(Some("max_split_size_mb")),
-            self.max_rounding_bytes.and(Some("max_non_split_rounding_mb")),
-            self.collection_threshold.and(Some("garbage_collection_threshold")),
-            (self.divisions != [0; DIVISION_SLOTS]).then_some("roundup_power2_divisions"),
-        ]
+    /// The settings that do nothing on a device like this.
+    pub(crate) fn warnings(&self, has_virtual_memory: bool, has_limit: bool) -> Vec<Warning> {
+        let is_compact = self.backend == Backend::Compact;
+        let conditions = [
+            (self.collection_threshold.is_some() && !has_limit, Warning::CollectionWithoutLimit),
+            (self.expandable_segments && !has_virtual_memory, Warning::NoVirtualMemory),
+            (is_compact && !has_virtual_memory, Warning::CompactWithoutVirtualMemory),
+        ];
+        let set = Key::ALL.iter().filter(|key| key.since.is_none() && (key.show)(self).is_some());
+        let met = conditions.into_iter().filter_map(|(holds, warning)| holds.then_some(warning));
+        met.chain(set.filter_map(|key| key.unused_under(self.backend))).collect()
     }
 }
 

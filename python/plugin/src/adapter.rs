@@ -46,8 +46,9 @@ impl<D: DeviceApi> TorchAllocator<D> {
     pub fn warnings(&self) -> Result<Vec<String>> {
         let first = self.core.devices().next();
         let mut warnings = first.map_or(Ok(Vec::new()), |device| self.core.warnings(device))?;
-        warnings.retain(|&warning| warning != Warning::CollectionWithoutLimit);
-        Ok(warnings.iter().map(Warning::to_string).chain(self.conf.idle_keys()).collect())
+        let unused: Vec<_> = self.conf.unused_keys().collect();
+        warnings.retain(|it| *it != Warning::CollectionWithoutLimit && !unused.contains(it));
+        Ok(warnings.iter().chain(&unused).map(Warning::to_string).collect())
     }
 
     /// What Python's exception says.

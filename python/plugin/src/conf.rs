@@ -1,14 +1,6 @@
 //! The settings that the allocator runs under inside PyTorch.
 
-use vramsim_core::{Backend, Settings, SettingsError, TorchVersion};
-
-const NATIVE_KEYS: [&str; 5] = [
-    "expandable_segments:False",
-    "garbage_collection_threshold",
-    "large_segment_size_mb",
-    "max_non_split_rounding_mb",
-    "max_split_size_mb",
-];
+use vramsim_core::{Backend, Key, Settings, SettingsError, TorchVersion, Warning};
 
 /// A settings string that names its back end, and what it means.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,18 +27,12 @@ impl Conf {
         Ok(Self { text: text.trim_end_matches(',').to_owned(), settings })
     }
 
-    /// A sentence for each setting that is accepted and has no effect under PyTorch.
-    pub(crate) fn idle_keys(&self) -> impl Iterator<Item = String> {
-        let is_compact = self.settings.backend() == Backend::Compact;
-        self.text.split(',').filter_map(move |item| {
-            if item.starts_with("pinned_") {
-                return Some(format!(
-                    "{item} does nothing here; put it in PYTORCH_CUDA_ALLOC_CONF"
-                ));
-            }
-            let needs_native = is_compact && NATIVE_KEYS.iter().any(|key| item.starts_with(key));
-            needs_native.then(|| format!("{item} does nothing without backend:native"))
-        })
+    /// A warning for each key that the string names and that does nothing, even if its value is
+    /// the default. `compact` already does what `expandable_segments:True` asks.
+    pub(crate) fn unused_keys(&self) -> impl Iterator<Item = Warning> {
+        let items = self.text.split(',').filter(|&item| item != "expandable_segments:True");
+        let keys = items.filter_map(|item| Key::named(item.split(':').next()?));
+        keys.filter_map(|key| key.unused_under(self.settings.backend()))
     }
 
     /// The string, with its back end spelled out.

@@ -149,8 +149,8 @@ fn an_oom_reads_as_pytorchs_and_then_as_ours() {
 fn settings_that_do_nothing_are_named() {
     let idle = start("max_split_size_mb:64,pinned_num_register_threads:2,expandable_segments:True");
     let expected = [
-        "max_split_size_mb:64 does nothing without backend:native",
-        "pinned_num_register_threads:2 does nothing here; put it in PYTORCH_CUDA_ALLOC_CONF",
+        "max_split_size_mb does nothing without backend:native",
+        "pinned_num_register_threads does nothing here; put it in PYTORCH_CUDA_ALLOC_CONF",
     ];
     assert_eq!(idle.warnings().unwrap(), expected);
     assert_eq!(start("backend:native,max_split_size_mb:64").warnings(), Ok(Vec::new()));
