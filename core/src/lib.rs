@@ -19,27 +19,22 @@
 //! ```
 
 mod allocator;
-mod block;
+mod backend;
 mod bytes;
-mod cache;
 pub mod device;
+mod driver;
 mod error;
 mod event;
+mod heap;
 mod ids;
 mod layout;
-mod lock;
 mod oom;
-mod pool;
 mod pool_options;
-mod raw;
-mod registry;
 mod request;
 mod settings;
-mod shared;
 mod stats;
 
-pub use allocator::Allocator;
-pub use block::Block;
+pub use allocator::{Allocator, Block, Pool, PoolScope, Raw};
 pub use bytes::Bytes;
 pub use device::DeviceApi;
 pub use error::{Error, Result};
@@ -47,10 +42,8 @@ pub use event::{Action, Event};
 pub use ids::{DeviceId, DeviceStream, PoolId, Stream, Tag};
 pub use layout::{BlockInfo, BlockState, SegmentInfo, SizeClass};
 pub use oom::{Breakdown, OutOfMemory, Refusal};
-pub use pool::{Pool, PoolScope};
 pub use pool_options::{PoolOptions, Route, SegmentSource};
-pub use raw::{Allocation, Raw};
-pub use request::{Purpose, Request};
+pub use request::{Allocation, Purpose, Request};
 pub use settings::{
     ALIGNMENT_BYTES, Backend, Key, ParseVersionError, Settings, SettingsError, TorchVersion,
     ValueKind, Warning,

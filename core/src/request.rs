@@ -1,4 +1,4 @@
-//! What a caller asks for.
+//! What a caller asks for, and what it gets.
 
 use crate::{DeviceStream, PoolId, Tag};
 
@@ -28,6 +28,18 @@ pub struct Request {
     pub purpose: Purpose,
     /// The pool whose [named](crate::Route::Named) scope, if one is open, accepts the request.
     pub pool: PoolId,
+}
+
+/// A block that the caller must free.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Allocation {
+    /// Where the block starts; 0 for an empty request.
+    pub address: u64,
+    /// The block's whole extent, which is at least what was requested.
+    pub size_bytes: u64,
+    /// Tells this block from later ones at the same address.
+    pub(crate) serial: u32,
 }
 
 impl Request {

@@ -1,0 +1,209 @@
+//! One device's heap and back end, and the path of a request through them.
+
+use crate::backend::{AnyBackend, Policy, Refused, release_retired_pool};
+use crate::device::{DeviceError, DeviceResult};
+use crate::driver::Driver;
+use crate::heap::{AllocParams, BlockId, Flags, Heap, PoolSlot};
+use crate::settings::{ALIGNMENT_BYTES, MAX_REQUEST_BYTES};
+use crate::{Allocation, DeviceId, PoolId, Purpose, Refusal, Request, Result, Settings, SizeClass};
+
+/// A debug build checks a heap after every operation while a check takes under twice this many
+/// steps. It checks a larger one less often, so that long replays stay linear.
+const CHECK_STEPS: usize = 64;
+
+/// Aligned so that threads on different devices never share a cache line.
+#[derive(Clone, Debug)]
+#[repr(align(64))]
+pub struct DeviceCache {
+    pub heap: Heap,
+    pub backend: AnyBackend,
+    operations_since_check: usize,
+}
+
+impl DeviceCache {
+    pub fn new(device: DeviceId, settings: &Settings, has_virtual_memory: bool) -> Self {
+        Self {
+            heap: Heap::new(device, settings),
+            backend: AnyBackend::new(settings, has_virtual_memory),
+            operations_since_check: 0,
+        }
+    }
+
+    /// Serves a request that needs nothing of the driver, or else changes nothing.
+    pub fn allocate_warm(&mut self, request: &Request) -> Option<Allocation> {
+        let is_usual = (1..=MAX_REQUEST_BYTES).contains(&request.size_bytes);
+        if !is_usual || self.heap.uses.has_pending() || self.heap.pools.has_open_scope() {
+            return None;
+        }
+        let params = self.heap.params(request, PoolSlot::DEFAULT);
+        let found = self.backend.find_free(&self.heap, &params, params.pool);
+        let id = found.filter(|_| !self.backend.places(&self.heap, &params))?;
+        self.heap.count_search(&params);
+        Some(self.allocate_from(id, &params, self.backend.should_split(&self.heap, &params, id)))
+    }
+
+    /// Frees a block if that needs nothing of the driver, and says whether it did.
+    pub fn free_warm(&mut self, address: u64, serial: Option<u32>) -> bool {
+        let heap = &mut self.heap;
+        let id = heap.find_allocated(address, serial);
+        let Some(id) = id.filter(|&id| !heap.blocks[id].flags.has(Flags::NEEDS_DRIVER)) else {
+            return false;
+        };
+        heap.begin_free(id);
+        heap.complete_free(id);
+        true
+    }
+
+    pub fn allocate(&mut self, driver: &mut Driver<'_>, request: &Request) -> Result<Allocation> {
+        if request.size_bytes > MAX_REQUEST_BYTES {
+            let params = self.heap.params(request, PoolSlot::DEFAULT);
+            return Err(self.heap.out_of_memory(&params, Refusal::AbsurdSize, 0, None));
+        }
+        if self.heap.uses.has_pending() {
+            self.heap.poll_before_request(driver, &mut self.backend, request.stream.stream);
+        }
+        let params = self.heap.params(request, self.route(driver, request)?);
+        self.heap.count_search(&params);
+        let placed = self.backend.place(&mut self.heap, driver, &params)?;
+        let id = match placed.or_else(|| self.backend.find_free(&self.heap, &params, params.pool)) {
+            Some(id) => id,
+            None => self.obtain(driver, &params)?,
+        };
+        let (block, pool) = (&self.heap.blocks[id], self.heap.arena_of(id).pool);
+        let splits = if self.heap.pools[pool].options.no_split {
+            false
+        } else if block.flags.has(Flags::TRANSIENT) {
+            // Another block in a plain segment would keep it from going back to the driver.
+            block.is_expandable
+        } else {
+            self.backend.should_split(&self.heap, &params, id)
+        };
+        Ok(self.allocate_from(id, &params, splits))
+    }
+
+    #[inline(always)]
+    fn allocate_from(&mut self, id: BlockId, params: &AllocParams, splits: bool) -> Allocation {
+        let whole_bytes = self.heap.blocks[id].size_bytes;
+        let size_bytes = std::hint::select_unpredictable(splits, params.rounded_bytes, whole_bytes);
+        self.heap.allocate_block(id, size_bytes, params.requested_bytes, params.tag)
+    }
+
+    /// Gets a free block for a request that missed the cache.
+    #[cold]
+    fn obtain(&mut self, driver: &mut Driver<'_>, params: &AllocParams) -> Result<BlockId> {
+        let Self { heap, backend, .. } = self;
+        let growth = match (heap.limit.resolve(driver), params.purpose) {
+            (Ok(_), Purpose::Ordinary) => backend.obtain(heap, driver, params)?,
+            (Ok(_), Purpose::Workspace) => {
+                let before_bytes = heap.reserved_bytes();
+                backend.grow(heap, driver, params)?.inspect(|&id| {
+                    let has_grown = heap.reserved_bytes() > before_bytes;
+                    let is_transient = has_grown && params.pool == PoolSlot::DEFAULT;
+                    heap.blocks[id].flags.set(Flags::TRANSIENT, is_transient);
+                })
+            }
+            // The device has no room even for a context.
+            (Err(DeviceError::OutOfMemory), _) => {
+                let segment_bytes = heap.settings.segment_bytes(params.rounded_bytes);
+                Err(Refused { by: Refusal::Driver, segment_bytes })
+            }
+            (Err(error), _) => return Err(error.into()),
+        };
+        growth.map_err(|refused| heap.report_oom(driver, params, refused.by, refused.segment_bytes))
+    }
+
+    /// Frees the block at `address`, provided that it has the given serial number.
+    pub fn free(
+        &mut self,
+        driver: &mut Driver<'_>,
+        address: u64,
+        serial: Option<u32>,
+    ) -> Result<()> {
+        let Some(id) = self.heap.find_allocated(address, serial) else {
+            return self.heap.not_allocated(address, serial);
+        };
+        self.heap.free(driver, &mut self.backend, id);
+        Ok(())
+    }
+
+    /// The largest workspace that this stream can get without releasing anything.
+    pub fn workspace_offer(&mut self, driver: &mut Driver<'_>, request: &Request) -> Result<u64> {
+        let pool = self.route(driver, request)?;
+        let free_bytes = driver.device()?.memory_info()?.free_bytes;
+        let limit_bytes = self.heap.limit.resolve(driver)?.unwrap_or(u64::MAX);
+        let Self { heap, backend, .. } = &*self;
+        let settings = &heap.settings;
+        let room_bytes = free_bytes
+            .saturating_sub(settings.workspace_headroom_bytes)
+            .min(limit_bytes.saturating_sub(heap.committed_bytes()));
+        let params = |size_bytes: u64| {
+            let size_bytes = size_bytes.min(settings.max_workspace_bytes).min(MAX_REQUEST_BYTES);
+            let size_bytes = size_bytes - size_bytes % settings.rounding_step_bytes(size_bytes);
+            heap.params(&Request { size_bytes, ..*request }, pool)
+        };
+        // Segments come in steps, so the largest size that fits is a multiple of one of them.
+        let steps = [SizeClass::Large, SizeClass::Small].map(|class| settings.page_bytes(class));
+        let fresh = steps.map(|step| room_bytes - room_bytes % step).into_iter().chain([1 << 20]);
+        let fresh =
+            fresh.map(params).filter(|it| backend.most_growth_bytes(heap, it) <= room_bytes);
+        let arena = heap.pools[pool].arena(SizeClass::Large, request.stream.stream);
+        let largest = arena.and_then(|id| heap.pools[id].free.at_least(&heap.blocks, 0).last());
+        let cached = largest.map(|id| params(heap.blocks[id].size_bytes.max(ALIGNMENT_BYTES)));
+        // If a pending free completed first, the search could stop at a block that it may not use.
+        let cached = cached
+            .filter(|it| !heap.uses.has_pending() && backend.find_free(heap, it, pool).is_some());
+        Ok(fresh.chain(cached).map(|it| it.requested_bytes).max().unwrap_or(0))
+    }
+
+    /// Releases what it can: from one pool that nobody holds, or else from all.
+    pub fn empty(&mut self, driver: &mut Driver<'_>, only: Option<PoolId>) -> DeviceResult<()> {
+        let Self { heap, backend, .. } = self;
+        let retired = |id| heap.pools.find(id).filter(|&pool| heap.pools[pool].is_retired);
+        let released = match only.map(retired) {
+            // The pool has nothing to release on this device, which must stay untouched.
+            Some(None) => return Ok(()),
+            _ if heap.pools.is_capturing() => Ok(()),
+            Some(Some(pool)) => release_retired_pool(backend, heap, driver, pool),
+            None => backend.flush(heap, driver),
+        };
+        backend.release_spares(heap);
+        released.and(heap.flush_release_queue(driver))
+    }
+
+    /// Gives everything back, in use or not. It is the last call that the cache gets.
+    pub fn tear_down(&mut self, driver: &mut Driver<'_>) {
+        let Self { heap, backend, .. } = self;
+        let _ = heap.wait_for_pending(driver, backend, None);
+        let busy_devices = heap.abandon_pending();
+        heap.release_spare_events();
+        // Releasing memory waits for this device only, and another may still use it.
+        if !busy_devices.iter().all(|&it| it == heap.device || driver.wait_until_idle(it)) {
+            heap.leak_segments();
+        }
+        backend.tear_down(heap, driver);
+        // Nobody is left to report a failure to, so try again. A flush can itself use an event.
+        for _ in 0..2 {
+            heap.try_flush_release_queue(driver);
+            heap.release_spare_events();
+        }
+        heap.try_flush_release_queue(driver);
+    }
+
+    /// Debug builds and fuzzers call this after each operation.
+    pub fn check_invariants(&mut self) {
+        self.operations_since_check += 1;
+        let interval = (self.heap.check_cost() / CHECK_STEPS).pow(2);
+        if cfg!(fuzzing) || self.operations_since_check >= interval {
+            self.operations_since_check = 0;
+            self.backend.check_invariants(&self.heap);
+        }
+    }
+
+    #[inline]
+    fn route(&self, driver: &mut Driver<'_>, request: &Request) -> DeviceResult<PoolSlot> {
+        match self.heap.pools.has_open_scope() {
+            true => self.heap.pools.route(driver, request, self.heap.rules.newest_scope_wins),
+            false => Ok(PoolSlot::DEFAULT),
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The state that an allocator's handles share, and the only code that locks it.
+//!
+//! Lock order: the fork check, then `global`, then one device at a time. The fork check comes
+//! first because a child inherits locks that threads it does not have were holding.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::cache::DeviceCache;
+use super::lock::{Guard, Lock};
+use super::registry::Registry;
+use crate::driver::Driver;
+use crate::{Backend, DeviceApi, DeviceId, Error, Result, Settings};
+
+/// What spans devices.
+#[derive(Clone, Debug)]
+pub struct Global {
+    /// Every device's cache holds a copy.
+    pub settings: Settings,
+    pub pools: Registry,
+}
+
+#[derive(Debug)]
+pub struct Shared<D: DeviceApi> {
+    pub api: D,
+    process: u64,
+    global: Mutex<Global>,
+    caches: Box<[Lock<DeviceCache>]>,
+}
+
+impl<D: DeviceApi> Shared<D> {
+    pub fn new(api: D, settings: Settings) -> Result<Self> {
+        if settings.backend() == Backend::CudaMallocAsync && api.stream_ordered_pools().is_none() {
+            return Err(Error::BackendUnavailable(settings.backend()));
+        }
+        let has_virtual_memory = api.virtual_memory().is_some();
+        let caches = (0..api.device_count()?)
+            .map(|index| {
+                Lock::new(DeviceCache::new(DeviceId(index), &settings, has_virtual_memory))
+            })
+            .collect();
+        let global = Mutex::new(Global { settings, pools: Registry::default() });
+        Ok(Self { process: api.process_id(), api, global, caches })
+    }
+
+    pub fn duplicate_onto(&self, api: D) -> Result<Self> {
+        let global = self.global()?;
+        let caches = self.caches.iter().map(|cache| Lock::new(cache.lock().clone())).collect();
+        Ok(Self { process: api.process_id(), api, global: Mutex::new(global.clone()), caches })
+    }
+
+    pub fn devices(&self) -> impl ExactSizeIterator<Item = DeviceId> + use<D> {
+        (0..self.caches.len() as u32).map(DeviceId)
+    }
+
+    pub fn global(&self) -> Result<MutexGuard<'_, Global>> {
+        self.check_process()?;
+        // Only a panic in the driver can poison it. That can leave frees pending for ever, but
+        // never makes a block reusable early, so the allocator carries on.
+        Ok(self.global.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    #[inline]
+    pub fn check_device(&self, device: DeviceId) -> Result<&Lock<DeviceCache>> {
+        self.check_process()?;
+        let count = self.caches.len() as u32;
+        let Some(cache) = self.caches.get(device.0 as usize) else {
+            return Err(Error::NoSuchDevice { device, count });
+        };
+        Ok(cache)
+    }
+
+    /// One device's cache, for changes that need no driver call.
+    #[inline]
+    pub fn cache(&self, device: DeviceId) -> Result<Locked<'_>> {
+        self.check_device(device).map(|cache| Locked(cache.lock()))
+    }
+
+    /// The same for the warm path, which leaves any error to the general one.
+    #[inline]
+    pub fn warm_cache(&self, device: DeviceId) -> Option<Locked<'_>> {
+        let cache = self.caches.get(device.0 as usize);
+        cache.filter(|_| self.api.process_id() == self.process).map(|cache| Locked(cache.lock()))
+    }
+
+    /// Runs one call on a device's cache, then puts the thread's current device back.
+    #[inline]
+    pub fn drive<T>(
+        &self,
+        device: DeviceId,
+        call: impl FnOnce(&mut DeviceCache, &mut Driver<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let mut driver = Driver::new(&self.api, device);
+        let result = call(&mut *self.cache(device)?, &mut driver);
+        let restored = driver.restore();
+        result.and_then(|value| Ok(restored.map(|()| value)?))
+    }
+
+    #[inline]
+    fn check_process(&self) -> Result<()> {
+        if self.api.process_id() == self.process { Ok(()) } else { Err(Error::Forked) }
+    }
+}
+
+impl<D: DeviceApi> Drop for Shared<D> {
+    fn drop(&mut self) {
+        // In the child of a fork the memory is the parent's.
+        for device in self.devices().filter(|_| self.check_process().is_ok()) {
+            let mut driver = Driver::new(&self.api, device);
+            self.caches[device.0 as usize].lock().tear_down(&mut driver);
+            let _ = driver.restore();
+        }
+    }
+}
+
+/// A device's cache under its lock. Every operation ends by dropping one, so that is where debug
+/// builds check the invariants.
+pub struct Locked<'a>(Guard<'a, DeviceCache>);
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if cfg!(any(debug_assertions, fuzzing)) && !std::thread::panicking() {
+            self.0.check_invariants();
+        }
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = DeviceCache;
+
+    #[inline]
+    fn deref(&self) -> &DeviceCache {
+        &self.0
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut DeviceCache {
+        &mut self.0
+    }
+}

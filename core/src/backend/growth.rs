@@ -1,0 +1,53 @@
+//! One attempt to get more memory, and how it ended.
+
+use crate::Refusal;
+use crate::device::{DeviceError, DeviceResult};
+use crate::driver::Driver;
+use crate::heap::{BlockId, Heap};
+
+/// A free block that fits, or why there is none. Other failures are a [`DeviceError`] around it.
+pub type Growth = Result<BlockId, Refused>;
+
+/// There was too little memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Refused {
+    pub by: Refusal,
+    /// How much more the request needed.
+    pub segment_bytes: u64,
+}
+
+/// Why an attempt stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GrowError {
+    OverLimit,
+    Device(DeviceError),
+}
+
+impl From<DeviceError> for GrowError {
+    fn from(error: DeviceError) -> Self {
+        Self::Device(error)
+    }
+}
+
+/// Fails unless the limit allows this much more.
+pub fn check_limit(heap: &mut Heap, size_bytes: u64) -> Result<(), GrowError> {
+    if heap.has_room_for(size_bytes) { Ok(()) } else { Err(GrowError::OverLimit) }
+}
+
+/// Offers the driver what it failed to take back earlier, to make room. That must succeed before
+/// pages are mapped, since they cannot go over an old mapping.
+pub fn make_room(heap: &mut Heap, driver: &mut Driver<'_>, will_map: bool) -> DeviceResult<()> {
+    let flushed = heap.flush_release_queue(driver);
+    if will_map && heap.release_queue.has_mappings() { flushed } else { Ok(()) }
+}
+
+/// Separates a lack of memory, which later steps may mend, from other failures.
+pub fn outcome(attempt: Result<BlockId, GrowError>, segment_bytes: u64) -> DeviceResult<Growth> {
+    let by = match attempt {
+        Ok(id) => return Ok(Ok(id)),
+        Err(GrowError::OverLimit) => Refusal::Limit,
+        Err(GrowError::Device(DeviceError::OutOfMemory)) => Refusal::Driver,
+        Err(GrowError::Device(error)) => return Err(error),
+    };
+    Ok(Err(Refused { by, segment_bytes }))
+}

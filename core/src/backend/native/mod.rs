@@ -1,0 +1,151 @@
+//! The `native` back end: PyTorch's placement and out-of-memory decisions.
+//!
+//! A request takes the smallest free block that fits ([`search`]). Failing that it takes a new
+//! segment, or more pages of an expandable one ([`expandable`]). If that is refused, cached memory
+//! is released ([`release`]) and the request tries again.
+
+mod expandable;
+mod release;
+mod search;
+
+use super::growth::{self, Growth};
+use super::{Policy, flush, retry};
+use crate::device::DeviceResult;
+use crate::driver::Driver;
+use crate::heap::{AllocParams, BlockId, Heap, PoolSlot};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Native {
+    can_expand: bool,
+}
+
+impl Native {
+    /// For the pools that get plain segments under any back end and settings.
+    pub const PLAIN: Self = Self::new(false);
+
+    pub const fn new(has_virtual_memory: bool) -> Self {
+        Self { can_expand: has_virtual_memory }
+    }
+
+    /// Whether new memory for the request would be an expandable segment's.
+    #[inline(always)]
+    fn expands(self, heap: &Heap, params: &AllocParams) -> bool {
+        heap.settings.expandable_segments() && self.can_expand && !heap.has_custom_source(params)
+    }
+
+    /// Whether a block of `pool` is found and split for the request as expandable segments' are.
+    #[inline(always)]
+    fn expands_in(self, heap: &Heap, params: &AllocParams, pool: PoolSlot) -> bool {
+        self.expands(heap, params) && (pool == params.pool || !heap.rules.borrows_as_plain)
+    }
+}
+
+impl Policy for Native {
+    #[inline(always)]
+    fn find_free(&self, heap: &Heap, params: &AllocParams, pool: PoolSlot) -> Option<BlockId> {
+        search::best_fit(heap, params, pool, self.expands_in(heap, params, pool))
+    }
+
+    #[inline(always)]
+    fn should_split(&self, heap: &Heap, params: &AllocParams, id: BlockId) -> bool {
+        self.expands_in(heap, params, heap.arena_of(id).pool) | search::splits(heap, params, id)
+    }
+
+    fn grow(
+        &mut self,
+        heap: &mut Heap,
+        driver: &mut Driver<'_>,
+        params: &AllocParams,
+    ) -> DeviceResult<Growth> {
+        let expands = self.expands(heap, params);
+        growth::make_room(heap, driver, expands)?;
+        // Like PyTorch, test the size of a plain segment even when pages will be mapped instead.
+        let segment_bytes = heap.settings.segment_bytes(params.rounded_bytes);
+        let attempt = growth::check_limit(heap, segment_bytes).and_then(|()| match expands {
+            true => Ok(expandable::grow(heap, driver, params)?),
+            false => Ok(heap.add_plain_segment(driver, params, segment_bytes)?),
+        });
+        growth::outcome(attempt, segment_bytes)
+    }
+
+    fn most_growth_bytes(&self, heap: &Heap, params: &AllocParams) -> u64 {
+        let page_bytes =
+            if self.expands(heap, params) { heap.settings.page_bytes(params.class) } else { 1 };
+        let mapped_bytes = params.rounded_bytes.div_ceil(page_bytes).saturating_mul(page_bytes);
+        heap.settings.segment_bytes(params.rounded_bytes).max(mapped_bytes)
+    }
+
+    fn obtain(
+        &mut self,
+        heap: &mut Heap,
+        driver: &mut Driver<'_>,
+        params: &AllocParams,
+    ) -> DeviceResult<Growth> {
+        obtain_as_pytorch(self, heap, driver, params, Self::grow)
+    }
+
+    fn release(
+        &mut self,
+        heap: &mut Heap,
+        driver: &mut Driver<'_>,
+        free: &[BlockId],
+    ) -> DeviceResult<()> {
+        heap.release_blocks(driver, free, Heap::release_segment, |_| {})
+    }
+
+    fn flush(&mut self, heap: &mut Heap, driver: &mut Driver<'_>) -> DeviceResult<()> {
+        flush_as_pytorch(self, heap, driver)
+    }
+
+    fn tear_down(&mut self, heap: &mut Heap, driver: &mut Driver<'_>) {
+        heap.release_all_segments(heap.wait_for_teardown(driver, false), |_, _| {});
+    }
+
+    fn check_invariants(&self, heap: &Heap) {
+        assert_eq!(heap.backend_segments().next(), None, "native has only the heap's segments");
+        assert_eq!(heap.uncommitted_bytes, 0, "all that native reserves counts against the limit");
+        heap.check_invariants(0);
+    }
+}
+
+/// PyTorch's steps for a request that missed the cache, in its order.
+pub fn obtain_as_pytorch<B: Policy>(
+    backend: &mut B,
+    heap: &mut Heap,
+    driver: &mut Driver<'_>,
+    params: &AllocParams,
+    grow: fn(&mut B, &mut Heap, &mut Driver<'_>, &AllocParams) -> DeviceResult<Growth>,
+) -> DeviceResult<Growth> {
+    release::collect_garbage(backend, heap, driver)?;
+    let mut growth = grow(backend, heap, driver, params)?;
+    if heap.rules.borrows_before_flushing {
+        growth = retry::or_borrow(growth, backend, heap, params);
+    }
+    if growth.is_err() && release::release_oversize(backend, heap, driver, params)? {
+        growth = grow(backend, heap, driver, params)?;
+    }
+    let mut flushed = Ok(());
+    if growth.is_err() && !heap.pools.has_open_scope() {
+        flushed = backend.flush(heap, driver).and(heap.flush_release_queue(driver));
+        heap.accounting.stats.num_alloc_retries += 1;
+        // PyTorch does not search again, though the flush may have freed a block that fits.
+        growth = grow(backend, heap, driver, params)?;
+    }
+    if !heap.rules.borrows_before_flushing {
+        growth = retry::or_borrow(growth, backend, heap, params);
+    }
+    retry::conclude(growth, flushed.and(heap.flush_release_queue(driver)))
+}
+
+/// PyTorch leaves the default pool alone while any pool's scope is open.
+pub fn flush_as_pytorch(
+    backend: &mut impl Policy,
+    heap: &mut Heap,
+    driver: &mut Driver<'_>,
+) -> DeviceResult<()> {
+    let released = match heap.pools.has_open_scope() {
+        true => Ok(()),
+        false => flush::release_default_pool(backend, heap, driver),
+    };
+    released.and(flush::release_retired_pools(backend, heap, driver))
+}

@@ -1,0 +1,184 @@
+//! Statistics and history: the one place where each kind of change is counted and recorded.
+
+use std::collections::VecDeque;
+
+use super::blocks::{Block, Flags};
+use super::gauge::Gauge;
+use super::pools::Arena;
+use crate::{Action, Event, Stats, Tag};
+
+#[derive(Clone, Debug, Default)]
+pub struct Accounting {
+    /// All but the families that the gauges hold.
+    pub stats: Stats,
+    gauges: Gauges,
+    history: VecDeque<Event>,
+    /// Zero turns recording off.
+    history_limit: usize,
+}
+
+/// The families that change on the warm path.
+#[derive(Clone, Debug, Default)]
+struct Gauges {
+    allocation: Gauge,
+    allocated_bytes: Gauge,
+    active: Gauge,
+    active_bytes: Gauge,
+    requested_bytes: Gauge,
+    inactive_split: Gauge,
+    inactive_split_bytes: Gauge,
+}
+
+impl Gauges {
+    fn each(&mut self) -> [&mut Gauge; 7] {
+        [
+            &mut self.allocation,
+            &mut self.allocated_bytes,
+            &mut self.active,
+            &mut self.active_bytes,
+            &mut self.requested_bytes,
+            &mut self.inactive_split,
+            &mut self.inactive_split_bytes,
+        ]
+    }
+}
+
+impl Accounting {
+    pub fn stats(&self) -> Stats {
+        let gauges = &self.gauges;
+        Stats {
+            allocation: gauges.allocation.family(),
+            allocated_bytes: gauges.allocated_bytes.family(),
+            active: gauges.active.family(),
+            active_bytes: gauges.active_bytes.family(),
+            requested_bytes: gauges.requested_bytes.family(),
+            inactive_split: gauges.inactive_split.family(),
+            inactive_split_bytes: gauges.inactive_split_bytes.family(),
+            ..self.stats
+        }
+    }
+
+    #[inline]
+    pub fn active_bytes(&self) -> u64 {
+        self.gauges.active_bytes.total()
+    }
+
+    pub fn reset_peaks(&mut self) {
+        self.stats.reset_peaks();
+        self.gauges.each().into_iter().for_each(Gauge::reset_peaks);
+    }
+
+    pub fn reset_totals(&mut self) {
+        self.stats.reset_totals();
+        self.gauges.each().into_iter().for_each(Gauge::reset_totals);
+    }
+
+    pub fn set_history_limit(&mut self, max_events: usize) {
+        self.history_limit = max_events;
+        self.history.drain(..self.history.len().saturating_sub(max_events));
+    }
+
+    pub fn drain_history(&mut self, into: &mut Vec<Event>) {
+        into.extend_from_slice(self.history.make_contiguous());
+        self.history.clear();
+    }
+
+    #[inline(never)]
+    pub fn record(&mut self, event: Event) {
+        if self.history_limit > 0 {
+            if self.history.len() == self.history_limit {
+                self.history.pop_front();
+            }
+            self.history.push_back(event);
+        }
+    }
+
+    #[inline(always)]
+    fn record_in(
+        &mut self,
+        arena: &Arena,
+        action: Action,
+        address: u64,
+        size_bytes: u64,
+        tag: Tag,
+    ) {
+        if self.history_limit > 0 {
+            let Arena { stream, pool_id: pool, .. } = *arena;
+            self.record(Event { action, address, size_bytes, stream, pool, tag });
+        }
+    }
+
+    #[inline(always)]
+    pub fn allocated(&mut self, arena: &Arena, block: &Block) {
+        let (gauges, class) = (&mut self.gauges, block.class);
+        gauges.allocation.increase(class, 1);
+        gauges.allocated_bytes.increase(class, block.size_bytes);
+        gauges.active.increase(class, 1);
+        gauges.active_bytes.increase(class, block.size_bytes);
+        gauges.requested_bytes.increase(class, block.requested_bytes);
+        if block.flags.has(Flags::OVERSIZE) {
+            self.stats.oversize_allocations.increase(1);
+        }
+        self.record_in(arena, Action::Alloc, block.address, block.requested_bytes, block.tag);
+    }
+
+    #[inline(always)]
+    pub fn free_requested(&mut self, arena: &Arena, block: &Block) {
+        self.gauges.allocation.decrease(block.class, 1);
+        self.gauges.allocated_bytes.decrease(block.class, block.size_bytes);
+        if block.flags.has(Flags::OVERSIZE) {
+            self.stats.oversize_allocations.decrease(1);
+        }
+        let action = Action::FreeRequested;
+        self.record_in(arena, action, block.address, block.requested_bytes, block.tag);
+    }
+
+    #[inline(always)]
+    pub fn free_completed(&mut self, arena: &Arena, block: &Block) {
+        self.gauges.active.decrease(block.class, 1);
+        self.gauges.active_bytes.decrease(block.class, block.size_bytes);
+        self.gauges.requested_bytes.decrease(block.class, block.requested_bytes);
+        let action = Action::FreeCompleted;
+        self.record_in(arena, action, block.address, block.requested_bytes, block.tag);
+    }
+
+    /// Notes that `block` has got memory. The caller counts the reserved bytes and driver calls.
+    pub fn grew(&mut self, arena: &Arena, block: &Block, tag: Tag) {
+        self.stats.segment.increase(block.class, u64::from(!block.is_expandable));
+        let action = if block.is_expandable { Action::SegmentMap } else { Action::SegmentAlloc };
+        self.record_in(arena, action, block.address, block.size_bytes, tag);
+    }
+
+    /// Notes that `block` has lost its memory.
+    pub fn shrank(&mut self, arena: &Arena, block: &Block, tag: Tag) {
+        self.stats.segment.decrease(block.class, u64::from(!block.is_expandable));
+        let action = if block.is_expandable { Action::SegmentUnmap } else { Action::SegmentFree };
+        self.record_in(arena, action, block.address, block.size_bytes, tag);
+    }
+
+    /// Counts one step's change in the free blocks that share a segment with `block`.
+    #[inline(always)]
+    pub fn fragments_changed(&mut self, block: &Block, before: Fragments, after: Fragments) {
+        if !block.is_expandable {
+            let gauges = &mut self.gauges;
+            gauges.inactive_split.replace(block.class, before.count, after.count);
+            gauges.inactive_split_bytes.replace(block.class, before.size_bytes, after.size_bytes);
+        }
+    }
+}
+
+/// A tally of free blocks that share their segment.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Fragments {
+    count: u64,
+    size_bytes: u64,
+}
+
+impl Fragments {
+    #[inline(always)]
+    pub fn add(&mut self, free_block: &Block) {
+        let is_fragment = u64::from(!free_block.is_whole_segment());
+        self.count += is_fragment;
+        self.size_bytes += is_fragment * free_block.size_bytes;
+    }
+}

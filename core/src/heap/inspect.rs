@@ -1,0 +1,137 @@
+//! Describing a heap: its statistics, its segments, and an out-of-memory error.
+
+use super::Heap;
+use super::blocks::{BlockId, State};
+use super::params::AllocParams;
+use crate::device::{DeviceError, MemoryInfo};
+use crate::driver::Driver;
+use crate::{
+    Action, Allocation, BlockInfo, BlockState, Breakdown, Error, Event, OutOfMemory, Purpose,
+    Refusal, SegmentInfo, Stats,
+};
+
+impl Heap {
+    pub fn stats(&self) -> Stats {
+        Stats { unreturned_bytes: self.release_queue.memory_bytes(), ..self.accounting.stats() }
+    }
+
+    pub fn allocation_at(&self, address: u64) -> Option<Allocation> {
+        let block = &self.blocks[self.find_allocated(address, None)?];
+        Some(Allocation { address, size_bytes: block.size_bytes, serial: block.stamp })
+    }
+
+    /// In address order. An expandable segment appears once per run of mapped pages.
+    pub fn segments(&self) -> Vec<SegmentInfo> {
+        let mut described = Vec::with_capacity(self.segments.len());
+        for segment in self.segments.values() {
+            let ids: Vec<_> = self.blocks.upwards(segment.first).collect();
+            for run in ids.split(|&id| self.blocks[id].state == State::Unmapped) {
+                let (Some(&first), Some(&last)) = (run.first(), run.last()) else { continue };
+                let first = &self.blocks[first];
+                let arena = &self.pools[first.arena];
+                described.push(SegmentInfo {
+                    device: self.device,
+                    address: first.address,
+                    size_bytes: self.blocks[last].end() - first.address,
+                    stream: arena.stream,
+                    pool: arena.pool_id,
+                    size_class: arena.class,
+                    is_expandable: first.is_expandable,
+                    tag: segment.tag,
+                    blocks: run.iter().map(|&id| self.describe(id)).collect(),
+                });
+            }
+        }
+        described
+    }
+
+    fn describe(&self, id: BlockId) -> BlockInfo {
+        let block = &self.blocks[id];
+        let free = BlockInfo::new(block.address, block.size_bytes, BlockState::Free);
+        let in_use = |state| BlockInfo {
+            requested_bytes: block.requested_bytes,
+            state,
+            tag: block.tag,
+            ..free
+        };
+        match block.state {
+            State::Allocated => in_use(BlockState::Allocated),
+            State::Pending => in_use(BlockState::PendingFree),
+            State::Free | State::Unmapped => free,
+        }
+    }
+
+    /// The error for a request that needed `segment_bytes` more and was refused. Only an ordinary
+    /// request's is counted and recorded.
+    #[cold]
+    pub fn report_oom(
+        &mut self,
+        driver: &mut Driver<'_>,
+        params: &AllocParams,
+        refusal: Refusal,
+        segment_bytes: u64,
+    ) -> Error {
+        let memory = match driver.device() {
+            // Other processes have left no room even for a context.
+            Err(DeviceError::OutOfMemory) if self.segments_made == 0 => None,
+            entered => match entered.and_then(|api| api.memory_info()) {
+                Ok(memory) => Some(memory),
+                Err(error) => return error.into(),
+            },
+        };
+        if params.purpose == Purpose::Ordinary {
+            self.accounting.stats.num_ooms += 1;
+            self.accounting.record(Event {
+                action: Action::Oom,
+                address: memory.map_or(0, |memory| memory.free_bytes),
+                size_bytes: params.rounded_bytes,
+                stream: params.stream,
+                pool: self.pools[params.pool].id,
+                tag: params.tag,
+            });
+        }
+        self.out_of_memory(params, refusal, segment_bytes, memory)
+    }
+
+    #[cold]
+    pub fn out_of_memory(
+        &self,
+        params: &AllocParams,
+        refusal: Refusal,
+        segment_bytes: u64,
+        memory: Option<MemoryInfo>,
+    ) -> Error {
+        Error::OutOfMemory(Box::new(OutOfMemory {
+            device: self.device,
+            requested_bytes: params.requested_bytes,
+            segment_bytes: segment_bytes.max(params.requested_bytes),
+            refusal,
+            limit_bytes: self.limit.bytes(),
+            memory,
+            breakdown: self.breakdown(params),
+        }))
+    }
+
+    fn breakdown(&self, params: &AllocParams) -> Breakdown {
+        let mut parts = Breakdown::default();
+        for id in self.all_blocks() {
+            let block = &self.blocks[id];
+            let arena = &self.pools[block.arena];
+            *match block.state {
+                State::Unmapped => continue,
+                State::Allocated => &mut parts.allocated_bytes,
+                State::Pending => &mut parts.pending_bytes,
+                State::Free if arena.pool != params.pool => &mut parts.other_pools_bytes,
+                State::Free if arena.stream != params.stream => &mut parts.other_streams_bytes,
+                State::Free => {
+                    parts.largest_fragment_bytes =
+                        parts.largest_fragment_bytes.max(block.size_bytes);
+                    &mut parts.fragmented_bytes
+                }
+            } += block.size_bytes;
+        }
+        // What is left is outside every block: idle in a driver pool, or padding a guarded block.
+        parts.fragmented_bytes += self.reserved_bytes().saturating_sub(parts.reserved_bytes());
+        parts
+    }
+}

@@ -1,0 +1,177 @@
+//! One device's blocks, segments, free lists, statistics and events.
+//!
+//! ```text
+//!  pool ─┬─ small ─ arena per stream
+//!        └─ large ─ arena per stream ─┬─ free index: its free blocks, by size
+//!                                     └─ segments: [ allocated │ free │ pending │ unmapped ]
+//!
+//!  a block:   Free ──allocate──▶ Allocated ──free──▶ Pending ──events finish──▶ Free
+//!                                    └───────free, with no other stream involved──▲
+//! ```
+//!
+//! The heap has no policy. A back end decides which block serves a request, and when memory comes
+//! from the driver or goes back. [`invariants`] says what holds between operations.
+
+mod accounting;
+mod allocated;
+mod blocks;
+mod events;
+mod free_index;
+mod gauge;
+mod inspect;
+mod invariants;
+mod limit;
+mod params;
+mod pending;
+mod pools;
+mod ranges;
+mod release;
+mod release_queue;
+mod segments;
+mod transitions;
+
+use std::collections::BTreeMap;
+
+use accounting::Accounting;
+use allocated::AllocatedBlocks;
+use blocks::Blocks;
+pub use blocks::{BlockId, Flags, State};
+use events::EventCache;
+pub use free_index::FreeIndex;
+pub use limit::Limit;
+pub use params::AllocParams;
+pub use pending::ReleaseTransient;
+use pending::StreamUses;
+use pools::Pools;
+pub use pools::{Arena, PoolSlot};
+use release_queue::ReleaseQueue;
+pub use release_queue::Resource;
+pub use segments::Origin;
+use segments::Segment;
+
+use crate::device::{DeviceResult, PhysicalHandle};
+use crate::driver::Driver;
+use crate::settings::Rules;
+use crate::{DeviceId, Error, Result, Settings};
+
+#[derive(Clone, Debug)]
+pub struct Heap {
+    pub device: DeviceId,
+    pub settings: Settings,
+    /// Always `settings.rules()`, which is too slow to work out for each request.
+    pub rules: Rules,
+    pub blocks: Blocks,
+    allocated: AllocatedBlocks,
+    /// By start address.
+    segments: BTreeMap<u64, Segment>,
+    /// The memory behind each mapped page, by the page's address.
+    pub pages: BTreeMap<u64, PhysicalHandle>,
+    /// Each page size that an expandable segment has had.
+    page_sizes: Vec<u64>,
+    pub pools: Pools,
+    pub uses: StreamUses,
+    pub events: EventCache,
+    pub limit: Limit,
+    /// Reserved memory that is in no segment and does not count against the limit.
+    pub uncommitted_bytes: u64,
+    pub accounting: Accounting,
+    pub release_queue: ReleaseQueue,
+    last_serial: u32,
+    segments_made: u32,
+    /// The time by which free blocks age: see [`Self::count_search`].
+    pub age_clock: u32,
+}
+
+impl Heap {
+    pub fn new(device: DeviceId, settings: &Settings) -> Self {
+        let mut heap = Self {
+            device,
+            settings: settings.clone(),
+            rules: settings.rules(),
+            blocks: Blocks::default(),
+            allocated: AllocatedBlocks::new(),
+            segments: BTreeMap::new(),
+            pages: BTreeMap::new(),
+            page_sizes: Vec::new(),
+            pools: Pools::new(),
+            uses: StreamUses::default(),
+            events: EventCache::default(),
+            limit: Limit::of_bytes(None),
+            uncommitted_bytes: 0,
+            accounting: Accounting::default(),
+            release_queue: ReleaseQueue::default(),
+            last_serial: 0,
+            segments_made: 0,
+            age_clock: 0,
+        };
+        heap.accounting.stats.max_split_size = settings.max_split_bytes;
+        heap.set_fraction(settings.memory_fraction());
+        heap
+    }
+
+    pub fn set_settings(&mut self, settings: &Settings) {
+        (self.settings, self.rules) = (settings.clone(), settings.rules());
+    }
+
+    pub fn set_fraction(&mut self, fraction: Option<f64>) {
+        let is_limit = |&share: &f64| share < 1.0 || self.rules.whole_device_fraction_is_a_limit;
+        self.limit = fraction.filter(is_limit).map_or(Limit::of_bytes(None), Limit::of_fraction);
+    }
+
+    pub fn reserved_bytes(&self) -> u64 {
+        self.accounting.stats.reserved_bytes.all.current
+    }
+
+    /// What counts against the limit, which includes memory that the driver has yet to take back.
+    pub fn committed_bytes(&self) -> u64 {
+        self.reserved_bytes() - self.uncommitted_bytes + self.release_queue.memory_bytes()
+    }
+
+    pub fn has_room_for(&mut self, size_bytes: u64) -> bool {
+        self.limit.allows(self.committed_bytes().saturating_add(size_bytes))
+    }
+
+    pub fn flush_release_queue(&mut self, driver: &mut Driver<'_>) -> DeviceResult<()> {
+        self.release_queue.flush(driver, &mut self.events, self.pools.is_capturing())
+    }
+
+    /// The same, for a caller with no use for an error. What the driver refuses stays queued.
+    pub fn try_flush_release_queue(&mut self, driver: &mut Driver<'_>) {
+        let _ = self.flush_release_queue(driver);
+    }
+
+    /// The allocated block that starts at `address`, provided that it has the given serial number.
+    #[inline]
+    pub fn find_allocated(&self, address: u64, serial: Option<u32>) -> Option<BlockId> {
+        self.allocated.find(&self.blocks, address).filter(|&id| self.has_serial(id, serial))
+    }
+
+    #[inline]
+    fn has_serial(&self, id: BlockId, serial: Option<u32>) -> bool {
+        serial.is_none_or(|serial| self.blocks[id].stamp == serial)
+    }
+
+    #[cold]
+    pub fn not_allocated<T>(&self, address: u64, serial: Option<u32>) -> Result<T> {
+        Err(match serial {
+            Some(_) => Error::StaleBlock { address },
+            None => Error::UnknownAddress { device: self.device, address },
+        })
+    }
+
+    /// The block, in any state, that covers an address.
+    pub fn block_covering(&self, address: u64) -> Option<BlockId> {
+        let (_, segment) = self.segments.range(..=address).next_back()?;
+        self.blocks.upwards(segment.first).find(|&id| address < self.blocks[id].end())
+    }
+
+    /// Every block, in address order.
+    pub fn all_blocks(&self) -> impl Iterator<Item = BlockId> {
+        self.segments.values().flat_map(|segment| self.blocks.upwards(segment.first))
+    }
+
+    #[inline]
+    pub fn arena_of(&self, id: BlockId) -> &Arena {
+        &self.pools[self.blocks[id].arena]
+    }
+}

@@ -1,0 +1,61 @@
+//! A request as the back ends see it.
+
+use super::Heap;
+use super::pools::{Arena, PoolSlot};
+use crate::{Purpose, Request, SizeClass, Stream, Tag};
+
+/// A request, rounded and routed to its pool.
+#[derive(Clone, Copy, Debug)]
+pub struct AllocParams {
+    pub requested_bytes: u64,
+    pub rounded_bytes: u64,
+    pub class: SizeClass,
+    pub stream: Stream,
+    pub pool: PoolSlot,
+    pub purpose: Purpose,
+    pub tag: Tag,
+}
+
+impl Heap {
+    #[inline(always)]
+    pub fn params(&self, request: &Request, pool: PoolSlot) -> AllocParams {
+        let rounded_bytes = self.settings.rounded_bytes(request.size_bytes);
+        AllocParams {
+            requested_bytes: request.size_bytes,
+            rounded_bytes,
+            class: SizeClass::of(rounded_bytes),
+            stream: request.stream.stream,
+            pool,
+            purpose: request.purpose,
+            tag: request.tag,
+        }
+    }
+
+    /// The arena of `pool` that has the request's size class and stream.
+    #[inline(always)]
+    pub fn arena_for(&self, params: &AllocParams, pool: PoolSlot) -> Option<&Arena> {
+        Some(&self.pools[self.pools[pool].arena(params.class, params.stream)?])
+    }
+
+    /// Whether the request's pool gets its segments from a source of its own.
+    #[inline(always)]
+    pub fn has_custom_source(&self, params: &AllocParams) -> bool {
+        params.pool != PoolSlot::DEFAULT && self.pools[params.pool].options.source.is_some()
+    }
+
+    /// The garbage collection threshold, if there is a limit to measure it against.
+    #[inline]
+    pub fn collection_threshold(&self) -> Option<f64> {
+        self.settings.collection_threshold().filter(|_| self.limit.is_set())
+    }
+
+    /// A free block's age is the number of searches of the default large pool since it was freed.
+    /// As in PyTorch, they are counted only while garbage collection is on.
+    #[inline(always)]
+    pub fn count_search(&mut self, params: &AllocParams) {
+        if self.collection_threshold().is_some() {
+            let counts = params.pool == PoolSlot::DEFAULT && params.class == SizeClass::Large;
+            self.age_clock = self.age_clock.wrapping_add(counts.into());
+        }
+    }
+}

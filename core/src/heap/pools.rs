@@ -1,0 +1,227 @@
+//! One device's share of each pool, and the scopes that route requests to them.
+
+use std::collections::BTreeMap;
+use std::ops::{Index, IndexMut};
+
+use slab::Slab;
+
+use super::blocks::{ArenaId, BlockId};
+use super::free_index::FreeIndex;
+use crate::device::DeviceResult;
+use crate::driver::Driver;
+use crate::{PoolId, PoolOptions, Request, Route, SizeClass, Stream};
+
+/// A pool's place in its device's table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PoolSlot(usize);
+
+impl PoolSlot {
+    pub const DEFAULT: Self = Self(0);
+}
+
+/// The segments of one pool, size class and stream. It exists only while it has one.
+#[derive(Clone, Debug)]
+pub struct Arena {
+    pub pool: PoolSlot,
+    pub pool_id: PoolId,
+    pub class: SizeClass,
+    pub stream: Stream,
+    pub free: FreeIndex,
+    /// The unmapped blocks of its expandable segments, by address.
+    pub unmapped: BTreeMap<u64, BlockId>,
+    pub(super) segment_count: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct DevicePool {
+    pub id: PoolId,
+    pub options: PoolOptions,
+    /// Nobody holds the pool any more, so its free memory may be released.
+    pub is_retired: bool,
+    /// A graph may address any of its memory, free or not, for as long as the pool is held.
+    pub serves_graphs: bool,
+    /// For each size class, the arenas in stream order.
+    arenas: [Vec<(Stream, ArenaId)>; 2],
+}
+
+impl DevicePool {
+    fn new(id: PoolId, options: PoolOptions) -> Self {
+        Self { id, options, is_retired: false, serves_graphs: false, arenas: Default::default() }
+    }
+
+    fn position(&self, class: SizeClass, stream: Stream) -> Result<usize, usize> {
+        self.arenas[class as usize].binary_search_by_key(&stream, |&(stream, _)| stream)
+    }
+
+    #[inline]
+    pub fn arena(&self, class: SizeClass, stream: Stream) -> Option<ArenaId> {
+        let arenas = &self.arenas[class as usize];
+        // Most requests are for the default stream, which sorts first.
+        let first = arenas.first().filter(|&&(first, _)| first == stream);
+        first.or_else(|| arenas.get(self.position(class, stream).ok()?)).map(|&(_, arena)| arena)
+    }
+
+    pub fn arenas(&self, class: SizeClass) -> impl Iterator<Item = ArenaId> {
+        self.arenas[class as usize].iter().map(|&(_, arena)| arena)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Pools {
+    table: Slab<DevicePool>,
+    private: BTreeMap<PoolId, PoolSlot>,
+    arenas: Slab<Arena>,
+    /// The open scopes, oldest first.
+    scopes: Vec<(PoolSlot, Route)>,
+}
+
+impl Pools {
+    pub fn new() -> Self {
+        let mut table = Slab::new();
+        table.insert(DevicePool::new(PoolId::DEFAULT, PoolOptions::default()));
+        Self { table, private: BTreeMap::new(), arenas: Slab::new(), scopes: Vec::new() }
+    }
+
+    pub fn find(&self, id: PoolId) -> Option<PoolSlot> {
+        if id.is_private() { self.private.get(&id).copied() } else { Some(PoolSlot::DEFAULT) }
+    }
+
+    pub fn all_arenas(&self) -> impl Iterator<Item = &Arena> {
+        self.arenas.iter().map(|(_, arena)| arena)
+    }
+
+    /// The private pools that satisfy `wanted`, in id order.
+    pub fn private_where(&self, wanted: impl Fn(&DevicePool) -> bool) -> Vec<PoolSlot> {
+        self.private.values().copied().filter(|&slot| wanted(&self[slot])).collect()
+    }
+
+    /// This device's share of a held pool. What a retired pool of the same id left here joins it.
+    pub fn attach(&mut self, id: PoolId, options: &PoolOptions) -> PoolSlot {
+        let slot = self.find(id).unwrap_or_else(|| {
+            let slot = PoolSlot(self.table.insert(DevicePool::new(id, PoolOptions::default())));
+            self.private.insert(id, slot);
+            slot
+        });
+        (self[slot].options, self[slot].is_retired) = (options.clone(), false);
+        slot
+    }
+
+    /// Marks a pool whose last holder has gone.
+    pub fn retire(&mut self, id: PoolId) {
+        if let Some(&slot) = self.private.get(&id) {
+            (self[slot].is_retired, self[slot].serves_graphs) = (true, false);
+            self.forget_if_empty(slot);
+        }
+    }
+
+    fn forget_if_empty(&mut self, slot: PoolSlot) {
+        if self[slot].is_retired && self[slot].arenas.iter().all(Vec::is_empty) {
+            self.private.remove(&self.table.remove(slot.0).id);
+        }
+    }
+
+    /// Notes a new segment, and returns its arena.
+    pub fn add_segment(&mut self, pool: PoolSlot, class: SizeClass, stream: Stream) -> ArenaId {
+        let position = self[pool].position(class, stream).unwrap_or_else(|position| {
+            let (pool_id, free, unmapped) = (self[pool].id, FreeIndex::new(), BTreeMap::new());
+            let arena = Arena { pool, pool_id, class, stream, free, unmapped, segment_count: 0 };
+            let id = ArenaId(self.arenas.insert(arena) as u32);
+            self[pool].arenas[class as usize].insert(position, (stream, id));
+            position
+        });
+        let (_, id) = self[pool].arenas[class as usize][position];
+        self[id].segment_count += 1;
+        id
+    }
+
+    /// Notes that a segment has gone. The arena goes with its last one, and a retired pool with its last arena.
+    pub fn remove_segment(&mut self, id: ArenaId) {
+        self[id].segment_count -= 1;
+        if self[id].segment_count == 0 {
+            let Arena { pool, class, .. } = self.arenas.remove(id.0 as usize);
+            self[pool].arenas[class as usize].retain(|&(_, arena)| arena != id);
+            self.forget_if_empty(pool);
+        }
+    }
+
+    pub fn has_scope(&self, id: PoolId) -> bool {
+        self.scopes.iter().any(|&(slot, _)| self[slot].id == id)
+    }
+
+    /// The pool must have no scope here yet.
+    pub fn open_scope(&mut self, id: PoolId, options: &PoolOptions, route: Route) {
+        let slot = self.attach(id, options);
+        self[slot].serves_graphs |= route.is_for_capture();
+        self.scopes.push((slot, route));
+    }
+
+    /// Says whether the pool had a scope here.
+    pub fn close_scope(&mut self, id: PoolId) -> bool {
+        let position = self.scopes.iter().position(|&(slot, _)| self[slot].id == id);
+        position.map(|position| self.scopes.remove(position)).is_some()
+    }
+
+    /// Whether any scope is open, whoever it is for.
+    #[inline]
+    pub fn has_open_scope(&self) -> bool {
+        !self.scopes.is_empty()
+    }
+
+    /// Whether a graph is being captured, which any call that waits for the device would spoil.
+    pub fn is_capturing(&self) -> bool {
+        self.scopes.iter().any(|(_, route)| route.is_for_capture())
+    }
+
+    /// The pool that serves a request made now, by this thread.
+    pub fn route(
+        &self,
+        driver: &mut Driver<'_>,
+        request: &Request,
+        newest_wins: bool,
+    ) -> DeviceResult<PoolSlot> {
+        let capture = match self.scopes.iter().any(|(_, route)| matches!(route, Route::Capture(_)))
+        {
+            true => driver.device()?.capture_status(request.stream.stream)?,
+            false => None,
+        };
+        let thread = driver.any_device().thread_id();
+        let mut accepting = self.scopes.iter().filter(|&&(slot, route)| match route {
+            Route::Thread(owner) => owner == thread,
+            Route::Capture(id) => Some(id) == capture,
+            Route::Named { .. } => self[slot].id == request.pool,
+        });
+        let chosen = if newest_wins { accepting.next_back() } else { accepting.next() };
+        Ok(chosen.map_or(PoolSlot::DEFAULT, |&(slot, _)| slot))
+    }
+}
+
+impl Index<PoolSlot> for Pools {
+    type Output = DevicePool;
+
+    #[inline]
+    fn index(&self, slot: PoolSlot) -> &DevicePool {
+        &self.table[slot.0]
+    }
+}
+
+impl IndexMut<PoolSlot> for Pools {
+    fn index_mut(&mut self, slot: PoolSlot) -> &mut DevicePool {
+        &mut self.table[slot.0]
+    }
+}
+
+impl Index<ArenaId> for Pools {
+    type Output = Arena;
+
+    #[inline]
+    fn index(&self, id: ArenaId) -> &Arena {
+        &self.arenas[id.0 as usize]
+    }
+}
+
+impl IndexMut<ArenaId> for Pools {
+    #[inline]
+    fn index_mut(&mut self, id: ArenaId) -> &mut Arena {
+        &mut self.arenas[id.0 as usize]
+    }
+}

@@ -1,0 +1,191 @@
+//! Expandable segments: ranges of addresses whose pages are mapped and unmapped one by one.
+
+use std::ops::Range;
+
+use super::Heap;
+use super::blocks::{BlockId, State};
+use super::params::AllocParams;
+use super::release_queue::Resource;
+use super::segments::{Origin, Segment};
+use crate::Tag;
+use crate::device::{DeviceError, DeviceResult};
+use crate::driver::Driver;
+
+impl Heap {
+    /// Reserves addresses for an eighth more than the device holds, as one unmapped block.
+    pub fn reserve_range(
+        &mut self,
+        driver: &mut Driver<'_>,
+        params: &AllocParams,
+        page_bytes: u64,
+    ) -> DeviceResult<BlockId> {
+        let total_bytes = driver.device()?.memory_info()?.total_bytes;
+        let size_bytes = total_bytes.saturating_add(total_bytes / 8).max(1);
+        let size_bytes = size_bytes.checked_next_multiple_of(page_bytes);
+        let size_bytes = size_bytes.ok_or(DeviceError::OutOfMemory)?;
+        let address = driver.virtual_memory()?.reserve_addresses(size_bytes)?;
+        if !self.page_sizes.contains(&page_bytes) {
+            self.page_sizes.push(page_bytes);
+        }
+        Ok(self.add_segment(params, address, size_bytes, Origin::Pages(page_bytes)))
+    }
+
+    /// Whether an expandable segment has ever had pages of another size.
+    pub fn has_had_pages_other_than(&self, page_bytes: u64) -> bool {
+        self.page_sizes.iter().any(|&size_bytes| size_bytes != page_bytes)
+    }
+
+    /// Maps whole pages of an unmapped block, all or none. Returns the free block they join.
+    pub fn map_within(
+        &mut self,
+        driver: &mut Driver<'_>,
+        id: BlockId,
+        pages: Range<u64>,
+        tag: Tag,
+    ) -> DeviceResult<BlockId> {
+        let (_, page_bytes) = self.range_of(id);
+        if let Err(error) = self.map_pages(driver, pages.clone(), page_bytes) {
+            self.release_pages(pages, page_bytes);
+            self.release_range_if_unused(id);
+            self.try_flush_release_queue(driver);
+            return Err(error);
+        }
+        self.accounting.stats.num_device_alloc += 1;
+        Ok(self.mark_mapped(id, &pages, tag))
+    }
+
+    /// Enters each page in `self.pages` once it is mapped, so that a failure can be undone.
+    fn map_pages(
+        &mut self,
+        driver: &mut Driver<'_>,
+        pages: Range<u64>,
+        page_bytes: u64,
+    ) -> DeviceResult<()> {
+        let memory = driver.virtual_memory()?;
+        let size_bytes = pages.end - pages.start;
+        for address in (0..size_bytes / page_bytes).map(|page| pages.start + page * page_bytes) {
+            let handle = memory.create_physical(page_bytes)?;
+            if let Err(error) = memory.map(address, page_bytes, handle) {
+                self.release_queue.push(Resource::Physical { handle, size_bytes: page_bytes });
+                return Err(error);
+            }
+            self.pages.insert(address, handle);
+        }
+        memory.grant_access(pages.start, size_bytes)
+    }
+
+    /// Makes whole pages of an unmapped block free memory. Returns the free block that they join.
+    pub fn mark_mapped(&mut self, id: BlockId, pages: &Range<u64>, tag: Tag) -> BlockId {
+        self.unlist_unmapped(id);
+        let id = self.isolate(id, pages, Self::list_unmapped);
+        let block = &self.blocks[id];
+        self.accounting.stats.reserved_bytes.increase(block.class, block.size_bytes);
+        self.accounting.grew(&self.pools[block.arena], block, tag);
+        self.coalesce(id)
+    }
+
+    /// The whole pages inside a free block of an expandable segment, if there are any.
+    pub fn whole_pages(&self, id: BlockId) -> Option<Range<u64>> {
+        let block = &self.blocks[id];
+        let (base, page_bytes) = self.range_of(id);
+        let start = base + (block.address - base).next_multiple_of(page_bytes);
+        let end = block.end() - (block.end() - base) % page_bytes;
+        (start < end).then_some(start..end)
+    }
+
+    /// Queues whole pages of a free block for release. No work may still use them.
+    pub(super) fn unmap_within(&mut self, id: BlockId, pages: Range<u64>) {
+        let (_, page_bytes) = self.range_of(id);
+        let unmapped = self.mark_unmapped(id, &pages);
+        self.accounting.stats.num_device_free += 1;
+        self.release_pages(pages, page_bytes);
+        self.release_range_if_unused(unmapped);
+    }
+
+    /// Takes whole pages out of a free block. Returns the unmapped block that they join.
+    pub fn mark_unmapped(&mut self, mut id: BlockId, pages: &Range<u64>) -> BlockId {
+        self.unlist_free(id);
+        id = self.isolate(id, pages, Self::list_free);
+        let block = self.blocks[id];
+        self.accounting.stats.reserved_bytes.decrease(block.class, block.size_bytes);
+        self.accounting.shrank(&self.pools[block.arena], &block, Tag::NONE);
+        if let Some(lower) = self.blocks.in_state(block.lower, State::Unmapped) {
+            self.blocks.merge(lower, id);
+            id = lower;
+        }
+        if let Some(higher) = self.blocks.in_state(block.higher, State::Unmapped) {
+            self.unlist_unmapped(higher);
+            self.blocks.merge(id, higher);
+        }
+        self.list_unmapped(id);
+        id
+    }
+
+    pub(super) fn release_pages(&mut self, pages: Range<u64>, size_bytes: u64) {
+        while let Some((&address, &handle)) = self.pages.range(pages.clone()).next() {
+            self.pages.remove(&address);
+            self.release_queue.push(Resource::Mapping { address, size_bytes });
+            self.release_queue.push(Resource::Physical { handle, size_bytes });
+        }
+    }
+
+    /// Gives back the addresses of a segment that has become one unmapped block.
+    pub fn release_range_if_unused(&mut self, unmapped: BlockId) {
+        let block = self.blocks[unmapped];
+        if block.is_whole_segment() {
+            let (address, size_bytes) = (block.address, block.size_bytes);
+            self.unlist_unmapped(unmapped);
+            self.segments.remove(&address);
+            self.remove_last_block(unmapped);
+            self.release_queue.push(Resource::Addresses { address, size_bytes });
+        }
+    }
+
+    /// Gives back the addresses of every expandable segment that has no pages.
+    pub fn release_unused_ranges(&mut self) {
+        let firsts = self.segments.values().map(|segment| segment.first);
+        let unmapped: Vec<_> =
+            firsts.filter(|&id| self.blocks[id].state == State::Unmapped).collect();
+        unmapped.into_iter().for_each(|id| self.release_range_if_unused(id));
+    }
+
+    /// Cuts `part` out of an unlisted block, and lists what lies on either side.
+    fn isolate(
+        &mut self,
+        mut id: BlockId,
+        part: &Range<u64>,
+        list: fn(&mut Self, BlockId),
+    ) -> BlockId {
+        let address = self.blocks[id].address;
+        if address < part.start {
+            let below = id;
+            id = self.blocks.split(below, part.start - address);
+            list(self, below);
+        }
+        if part.end < self.blocks[id].end() {
+            let above = self.blocks.split(id, part.end - part.start);
+            list(self, above);
+        }
+        id
+    }
+
+    /// The base address and page size of a block's segment.
+    pub fn range_of(&self, id: BlockId) -> (u64, u64) {
+        let block = &self.blocks[id];
+        match self.segments.range(..=block.address).next_back() {
+            Some((&base, &Segment { origin: Origin::Pages(page_bytes), .. })) => (base, page_bytes),
+            _ => (block.address, block.size_bytes),
+        }
+    }
+
+    pub(super) fn list_unmapped(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id];
+        block.state = State::Unmapped;
+        self.pools[block.arena].unmapped.insert(block.address, id);
+    }
+
+    fn unlist_unmapped(&mut self, id: BlockId) {
+        let block = &self.blocks[id];
+        self.pools[block.arena].unmapped.remove(&block.address);
+    }
+}

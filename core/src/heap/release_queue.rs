@@ -1,0 +1,143 @@
+//! Driver resources on their way back.
+//!
+//! The heap forgets a resource as soon as it is queued. What the driver fails to take stays in the
+//! queue and is offered again later, so a failure leaks nothing and leaves the heap consistent.
+
+use std::sync::Arc;
+
+use super::events::EventCache;
+use crate::device::{DeviceError, DeviceResult, DriverPool, EventHandle, PhysicalHandle};
+use crate::driver::Driver;
+use crate::{DeviceId, SegmentSource, Stream};
+
+#[derive(Clone, Debug)]
+pub enum Resource {
+    Segment {
+        address: u64,
+        size_bytes: u64,
+        source: Option<Arc<dyn SegmentSource>>,
+    },
+    /// An allocation from a driver pool, freed in the order of its stream.
+    StreamOrdered {
+        address: u64,
+        size_bytes: u64,
+        stream: Stream,
+    },
+    /// No work may still use it.
+    Mapping {
+        address: u64,
+        size_bytes: u64,
+    },
+    Physical {
+        handle: PhysicalHandle,
+        size_bytes: u64,
+    },
+    Addresses {
+        address: u64,
+        size_bytes: u64,
+    },
+    Event(DeviceId, EventHandle),
+    Pool(DriverPool),
+}
+
+impl Resource {
+    fn release(&self, driver: &mut Driver<'_>, events: &mut EventCache) -> DeviceResult<()> {
+        match *self {
+            Self::StreamOrdered { address, stream, .. } => {
+                free_in_order(driver, events, address, stream)
+            }
+            Self::Segment { address, size_bytes, source: Some(ref source) } => {
+                // The driver's own free waits for the device; a custom one need not.
+                driver.device()?.synchronize_device()?;
+                source.free(driver.device_id(), address, size_bytes)
+            }
+            Self::Segment { address, .. } => driver.device()?.free(address),
+            Self::Mapping { address, size_bytes } => {
+                driver.virtual_memory()?.unmap(address, size_bytes)
+            }
+            Self::Physical { handle, .. } => driver.virtual_memory()?.release_physical(handle),
+            Self::Addresses { address, size_bytes } => {
+                driver.virtual_memory()?.release_addresses(address, size_bytes)
+            }
+            Self::Event(device, event) => driver.on(device)?.destroy_event(event),
+            Self::Pool(pool) => driver.stream_ordered_pools()?.destroy_pool(pool),
+        }
+    }
+
+    fn memory_bytes(&self) -> u64 {
+        match *self {
+            Self::Segment { size_bytes, .. }
+            | Self::StreamOrdered { size_bytes, .. }
+            | Self::Physical { size_bytes, .. } => size_bytes,
+            _ => 0,
+        }
+    }
+}
+
+fn free_in_order(
+    driver: &mut Driver<'_>,
+    events: &mut EventCache,
+    address: u64,
+    stream: Stream,
+) -> DeviceResult<()> {
+    let (api, pools) = (driver.device()?, driver.stream_ordered_pools()?);
+    let freed = api.capture_status(stream).and_then(|capture| match capture {
+        None => {
+            events.check_stream(driver, stream).and_then(|()| pools.free_async(address, stream))
+        }
+        // The stream is being captured without a pool scope, so the free would join that graph.
+        Some(_) => Err(DeviceError::CaptureForbids),
+    });
+    if freed != Err(DeviceError::InvalidHandle) {
+        return freed;
+    }
+    // The stream was destroyed, but its work may still run.
+    api.synchronize_device()?;
+    pools.free_async(address, Stream::DEFAULT)
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ReleaseQueue {
+    /// A mapping comes before its handle and its addresses.
+    queue: Vec<Resource>,
+}
+
+impl ReleaseQueue {
+    pub fn push(&mut self, resource: Resource) {
+        self.queue.push(resource);
+    }
+
+    /// Offers everything to the driver, and returns the first failure. Freeing a segment waits for
+    /// the device, which would spoil a capture, so during one segments stay here.
+    pub fn flush(
+        &mut self,
+        driver: &mut Driver<'_>,
+        events: &mut EventCache,
+        is_capturing: bool,
+    ) -> DeviceResult<()> {
+        let (mut result, mut is_still_mapped) = (Ok(()), false);
+        self.queue.retain(|resource| {
+            let must_stay = match resource {
+                Resource::Segment { .. } | Resource::StreamOrdered { .. } => is_capturing,
+                Resource::Physical { .. } | Resource::Addresses { .. } => is_still_mapped,
+                Resource::Mapping { .. } | Resource::Event(..) | Resource::Pool(_) => false,
+            };
+            if must_stay || result == Err(DeviceError::ShutDown) {
+                return true;
+            }
+            let outcome = resource.release(driver, events);
+            is_still_mapped |= outcome.is_err() && matches!(resource, Resource::Mapping { .. });
+            result = result.and(outcome);
+            outcome.is_err()
+        });
+        result
+    }
+
+    pub fn has_mappings(&self) -> bool {
+        self.queue.iter().any(|resource| matches!(resource, Resource::Mapping { .. }))
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        self.queue.iter().map(Resource::memory_bytes).sum()
+    }
+}

@@ -1,0 +1,114 @@
+//! A block's changes of state. They are the warm path, so each is inlined into its caller.
+
+use super::Heap;
+use super::accounting::Fragments;
+use super::blocks::{Block, BlockId, Flags, State};
+use crate::{Allocation, Tag};
+
+impl Heap {
+    /// Puts a block in the free index. Its size must not change until it is unlisted.
+    pub(super) fn list_free(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id];
+        (block.state, block.stamp) = (State::Free, self.age_clock);
+        self.pools[block.arena].free.insert(&mut self.blocks, id);
+    }
+
+    pub(super) fn unlist_free(&mut self, id: BlockId) {
+        self.pools[self.blocks[id].arena].free.remove(&mut self.blocks, id);
+    }
+
+    /// Allocates the low `size_bytes` of a free block. The rest, if any, stays free.
+    #[inline(always)]
+    pub fn allocate_block(
+        &mut self,
+        id: BlockId,
+        size_bytes: u64,
+        requested_bytes: u64,
+        tag: Tag,
+    ) -> Allocation {
+        let Self { blocks, accounting, .. } = self;
+        let arena = &mut self.pools[blocks[id].arena];
+        let (mut before, mut after) = (Fragments::default(), Fragments::default());
+        before.add(&blocks[id]);
+        arena.free.remove(blocks, id);
+        if size_bytes < blocks[id].size_bytes {
+            let rest = blocks.split(id, size_bytes);
+            (blocks[rest].stamp, blocks[rest].flags) = (self.age_clock, Flags::NONE);
+            after.add(&blocks[rest]);
+            arena.free.insert(blocks, rest);
+        }
+        self.allocated.insert(blocks, id);
+        self.last_serial = self.last_serial.wrapping_add(1);
+        let block = &mut blocks[id];
+        (block.state, block.stamp) = (State::Allocated, self.last_serial);
+        (block.requested_bytes, block.tag) = (requested_bytes, tag);
+        block.flags.set(Flags::OVERSIZE, self.settings.is_oversize(size_bytes));
+        accounting.fragments_changed(block, before, after);
+        accounting.allocated(arena, block);
+        Allocation { address: block.address, size_bytes, serial: self.last_serial }
+    }
+
+    /// Takes a block from its caller. It is pending until [`Self::complete_free`].
+    #[inline(always)]
+    pub fn begin_free(&mut self, id: BlockId) {
+        self.allocated.remove(&mut self.blocks, id);
+        let block = &mut self.blocks[id];
+        block.state = State::Pending;
+        self.accounting.free_requested(&self.pools[block.arena], block);
+    }
+
+    /// Frees a pending block, and returns the free block that it became part of.
+    #[inline(always)]
+    pub fn complete_free(&mut self, id: BlockId) -> BlockId {
+        let block = &mut self.blocks[id];
+        block.flags = Flags::NONE;
+        self.accounting.free_completed(&self.pools[block.arena], block);
+        self.coalesce(id)
+    }
+
+    /// Merges an unlisted block with its free neighbours, and lists the result.
+    #[inline(always)]
+    pub(super) fn coalesce(&mut self, mut id: BlockId) -> BlockId {
+        let blocks = &mut self.blocks;
+        let Block { lower, higher, arena, .. } = blocks[id];
+        let index = &mut self.pools[arena].free;
+        let (mut before, mut after) = (Fragments::default(), Fragments::default());
+        let [lower, higher] = [lower, higher].map(|side| blocks.in_state(side, State::Free));
+        if let Some(lower) = lower {
+            before.add(&blocks[lower]);
+            index.remove(blocks, lower);
+            blocks.merge(lower, id);
+            id = lower;
+        }
+        if let Some(higher) = higher {
+            before.add(&blocks[higher]);
+            index.remove(blocks, higher);
+            blocks.merge(id, higher);
+        }
+        let block = &mut blocks[id];
+        (block.state, block.stamp) = (State::Free, self.age_clock);
+        after.add(block);
+        self.accounting.fragments_changed(block, before, after);
+        index.insert(blocks, id);
+        id
+    }
+
+    /// Splits a free block, and returns the part that starts at `address`. The caller must allocate
+    /// that part, since free blocks may not stay side by side.
+    pub fn split_free_at(&mut self, id: BlockId, address: u64) -> BlockId {
+        let low_bytes = address - self.blocks[id].address;
+        if low_bytes == 0 {
+            return id;
+        }
+        let (mut before, mut after) = (Fragments::default(), Fragments::default());
+        before.add(&self.blocks[id]);
+        self.unlist_free(id);
+        let high = self.blocks.split(id, low_bytes);
+        for part in [id, high] {
+            after.add(&self.blocks[part]);
+            self.list_free(part);
+        }
+        self.accounting.fragments_changed(&self.blocks[id], before, after);
+        high
+    }
+}
