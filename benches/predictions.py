@@ -18,7 +18,6 @@ from pathlib import Path
 MIB = 1 << 20
 PEAK = "reserved_bytes.all.peak"
 OTHER_SETTINGS = ("expandable", "split128", "roundup4", "mixed")
-RANGE_SLACK = 0.005
 
 
 @dataclass
@@ -43,7 +42,7 @@ class Case:
     @property
     def is_in_range(self) -> bool:
         """Whether the reported range holds the real peak."""
-        return self.low * (1 - RANGE_SLACK) <= self.real_peak <= self.high * (1 + RANGE_SLACK)
+        return self.low <= self.real_peak <= self.high
 
 
 def predict(program: str, real_file: Path) -> Case:

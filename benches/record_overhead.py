@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """What `vramsim.record` costs, beside no recording and PyTorch's default history.
 
-It needs a GPU, torch, transformers and vramsim, and prints the tables of docs/record.md.
+It needs a GPU, torch, transformers and vramsim, and prints the tables of docs/benchmarks.md.
 """
 
 import argparse

@@ -21,7 +21,7 @@ from ._record_file import JOB_START, Destination, current_rank
 Stacks = Literal["python", "all"] | None
 
 DEFAULT_MAX_ENTRIES = 1_000_000
-# Dumps at failures may take this share of the time, after a first allowance.
+# Writes at failures may take this share of the run's time, beyond the allowance below.
 _DUMP_SHARE = 0.05
 _DUMP_ALLOWANCE_SECONDS = 1.0
 _CAUGHT_FOLDER = "caught-oom"
@@ -84,7 +84,7 @@ class _History:
     def join(self, recording: "Recording", torch: Any, stacks: Stacks, max_entries: int) -> None:
         _check_backend(torch)
         if not self._is_observing:
-            # PyTorch cannot detach an observer, so one serves for good.
+            # PyTorch cannot detach an observer, so all recordings share one.
             torch._C._cuda_attach_out_of_memory_observer(self._observe_failure)
             self._is_observing = True
         if not self.recordings:
@@ -131,7 +131,7 @@ _histories: dict[int, _History] = {}
 
 
 def _history() -> _History:
-    # A forked child starts afresh: what its parent began is not its own.
+    # Keyed by process, so that a forked child does not write its parent's recordings.
     return _histories.setdefault(os.getpid(), _History())
 
 
@@ -149,7 +149,7 @@ class Recording:
         self._refusal: str | None = None
         self._last_complaint: str | None = None
         self._rank: int | None = None
-        # By device, as they were at its last failure.
+        # Each device's sizes at its last failure, since they may have changed by the write.
         self._sizes: dict[int, _record_snapshot.Notes] = {}
         self._file_has_failure = False
         self._is_complete = False
@@ -236,7 +236,7 @@ class Recording:
         return not (is_child or is_launcher or current_rank())
 
     def _note_failure(self, device: int) -> None:
-        """Writes now if that is affordable, and else as soon as it is."""
+        """Writes now, or later if writes at failures have used up their share of the time."""
         self._sizes[device] = _record_snapshot.device_notes(self._torch, device)
         wait_seconds = -self._credit() / _DUMP_SHARE
         if wait_seconds <= 0:
@@ -294,7 +294,7 @@ class Recording:
                 self._keep_failure()
             path = self._destination.write(snapshot, self._rank)
             self._file_has_failure = bool(failed)
-            # Freed while the collector is still off, so that it never sees them.
+            # Freed while garbage collection is still off, so that it never walks these objects.
             del snapshot
             return path
 

@@ -27,7 +27,7 @@ _COMPRESSORS: dict[str, tuple[str, dict[str, int]]] = {
     ".zst": ("compression.zstd", {}),
 }
 _OTHER_FORMATS = (".7z", ".bz2", ".html", ".json", ".lz4", ".lzma", ".tar", ".tgz", ".zip", ".zstd")
-# Each launcher's variables for the rank and for the number of ranks, the most telling first.
+# Each launcher's variables for the rank and for the number of ranks, the most reliable first.
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -148,7 +148,7 @@ class Destination:
 
     def _choose_name(self, rank: int | None) -> Path:
         path = self._wanted if rank is None else _tagged(self._wanted, f"rank{rank}")
-        # Children inherit their parent's rank. Their place among its children is their own.
+        # A child process inherits its parent's rank, so its number among the children is added.
         if lineage := getattr(multiprocessing.current_process(), "_identity", ()):
             path = _tagged(path, "process" + "-".join(map(str, lineage)))
         is_new = path.exists() and path.stat().st_mtime_ns >= self.job_start_ns
@@ -176,7 +176,7 @@ class Destination:
         return path
 
     def set_aside(self, folder_name: str) -> Path | None:
-        """Moves the file into a folder beside it, where it does not pass for another rank's."""
+        """Moves the file into a folder beside it, so that it is not read as another rank's."""
         if self.path is None:
             return None
         kept = self.path.parent / folder_name / self.path.name

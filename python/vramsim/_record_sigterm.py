@@ -62,7 +62,7 @@ class Watch:
             self._write()
         finally:
             os.kill(os.getpid(), signal.SIGTERM)
-            # A container's first process outlives the signal.
+            # Process 1 of a container ignores the signal, and the alarm must not end it later.
             if has_deadline:
                 signal.alarm(0)
 
@@ -104,7 +104,7 @@ def stop() -> None:
 
 
 def _before_fork() -> None:
-    # Until the child has let go of the descriptor, its SIGTERM would pass for the parent's.
+    # The child shares the wake-up descriptor at first, so its SIGTERM would wake the parent.
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]) if _watch else None
 
 

@@ -25,7 +25,7 @@ SHOWN_ERROR_LINES = 8
 
 @dataclass(frozen=True)
 class TorchBuild:
-    """All about a PyTorch that the shim depends on."""
+    """The properties of an installed PyTorch that the shim depends on."""
 
     folder: Path
     version: str
@@ -47,7 +47,7 @@ def load(torch: TorchBuild) -> ctypes.CDLL:
         try:
             cache.mkdir(parents=True, exist_ok=True)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=cache))
-            stack.enter_context(_turn(cache / f"{name}.lock"))
+            stack.enter_context(_compile_lock(cache / f"{name}.lock"))
         except OSError as error:
             warnings.warn(
                 f"vramsim cannot write to {cache} ({error.strerror}), so each process compiles its "
@@ -89,9 +89,9 @@ def _fingerprint(torch: TorchBuild) -> str:
 
 
 @contextlib.contextmanager
-def _turn(lock_file: Path) -> Iterator[None]:
-    """The lock only saves work, since the library appears whole. It dies with its process."""
-    import fcntl  # Windows lacks it, and imports this module.
+def _compile_lock(lock_file: Path) -> Iterator[None]:
+    """Only saves duplicate work, since the library is renamed into place once complete."""
+    import fcntl  # Not at the top, since Windows lacks it.
 
     with lock_file.open("a") as lock:
         # Some network file systems have no locks.
@@ -116,7 +116,7 @@ def _compile(torch: TorchBuild, library: Path) -> Path:
             "Set CXX to a recent g++ or clang++; if that fails too, this PyTorch is not supported."
             + "".join(f"\n  {line}" for line in shown)
         )
-    # A crash must not leave a name in the cache with nothing behind it.
+    # Synced before the rename, so that a crash cannot leave an empty library in the cache.
     with library.open("rb") as written:
         os.fsync(written.fileno())
     return library

@@ -24,16 +24,16 @@ _MOST_DESCRIPTORS = 1 << 16
 @contextlib.contextmanager
 def watched(environment: dict[str, str], installs: bool) -> Iterator[None]:
     """Watches the program that replaces this process inside the context, in `environment`."""
-    # One launcher may be started by another, which then speaks for both.
+    # If another launcher started this one, its watcher is enough.
     if not os.path.exists(environment.get(_TOKEN_VARIABLE, "")):
         effect = "it did not run on vramsim's allocator" if installs else "nothing was recorded"
-        # The note is not worth refusing to run for.
+        # The program still runs if the watcher cannot start.
         with contextlib.suppress(OSError):
             environment[_TOKEN_VARIABLE] = _start_watcher(effect)
     try:
         yield
     finally:
-        # The program did not start, and the error says so.
+        # Reached only if the program failed to start, and then the error is enough.
         with contextlib.suppress(KeyError, OSError):
             os.unlink(environment[_TOKEN_VARIABLE])
 

@@ -64,8 +64,8 @@ def _import_vramsim() -> None:
         spec.loader.exec_module(module)
 
 
-def _call_off_the_note() -> None:
-    """See _unused.py."""
+def _cancel_unused_note() -> None:
+    """Tells the watcher of _unused.py that torch has been imported."""
     try:
         os.unlink(os.environ["VRAMSIM_LAUNCH_TOKEN"])
     except (KeyError, OSError):
@@ -73,7 +73,7 @@ def _call_off_the_note() -> None:
 
 
 def _start() -> None:
-    _call_off_the_note()
+    _cancel_unused_note()
     try:
         _import_vramsim()
         from vramsim import _launched

@@ -46,8 +46,8 @@ struct HistoryOptions {
   uint32_t skipped = 0;
 };
 
-// One device's. Its lock is held from before a call until the call's events are taken, so that
-// each event gets its own caller's stack. Gathering a stack can wait for Python, so it comes first.
+// One device's history. Its lock is held from before a call until the call's events are taken, so
+// that each event gets its own caller's stack. That is gathered first, as it can wait for the GIL.
 class DeviceHistory {
  public:
   explicit DeviceHistory(c10::DeviceIndex device) : device_(device) {}

@@ -22,7 +22,7 @@ class Shim final : public theirs::CUDAAllocator {
  public:
   Shim(std::string conf, CUDAAllocator* replaced) : conf_(std::move(conf)), replaced_(replaced) {}
 
-  // Libraries refuse any name but PyTorch's two, and this one has all that they then rely on.
+  // Libraries refuse any name but PyTorch's two, and we support all that they expect of this one.
   std::string name() override { return "native"; }
 
   void init(int device_count) override {
@@ -75,7 +75,7 @@ class Shim final : public theirs::CUDAAllocator {
   }
 
   void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream user) override {
-    // Memory from another process or library is not ours to hold back.
+    // Memory that another process or library allocated is not ours, so its free cannot be delayed.
     if (!data.get() || data.get_deleter() != raw_deleter()) return;
     check(vramsim_record_stream(data.device().index(), to_address(data.get()), to_stream(user)));
   }
@@ -130,7 +130,7 @@ class Shim final : public theirs::CUDAAllocator {
     check_unless_gone(vramsim_release_pool(device, to_pool(id)));
   }
   int getPoolUseCount(DeviceIndex device, MempoolId_t id) override {
-    // After a fork, the one that the pool's destructor asserts.
+    // After a fork, return the count that the pool's destructor asserts.
     uint64_t count = 1;
     check_unless_gone(vramsim_count_pool_users(device, to_pool(id), &count));
     return static_cast<int>(count);
@@ -252,7 +252,7 @@ class Shim final : public theirs::CUDAAllocator {
   }
 #endif
 #if TORCH_MINOR >= 12
-  // It is for a setting of PyTorch's that rejects requests early, which ours never does.
+  // This serves a PyTorch setting that rejects requests early, which our allocator never does.
   void attachOomRejectionObserver(theirs::OomRejectionObserver) override {}
   Stack getContextForPointer(const void* pointer) override {
     Block block{};
@@ -392,7 +392,7 @@ void free_in_destructor(void* pointer) noexcept {
 }  // namespace
 }  // namespace vramsim
 
-// Returns null, or why not in one word.
+// Returns null on success, or else the reason in one word.
 extern "C" C10_EXPORT const char* vramsim_install(const char* conf) noexcept {
   using namespace vramsim;
   theirs::CUDAAllocator* const replaced = theirs::get();
