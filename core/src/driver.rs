@@ -1,5 +1,7 @@
 //! The driver for the length of one allocator call.
 
+use std::cell::Cell;
+
 use crate::device::{CurrentDevice, DeviceError, DeviceResult, StreamOrderedPools, VirtualMemory};
 use crate::{DeviceApi, DeviceId};
 
@@ -8,13 +10,13 @@ pub struct Driver<'a> {
     api: &'a dyn DeviceApi,
     device: DeviceId,
     /// The caller's device and the one current now, once a call has needed to know.
-    switch: Option<(CurrentDevice, CurrentDevice)>,
+    switch: Cell<Option<(CurrentDevice, CurrentDevice)>>,
 }
 
 impl<'a> Driver<'a> {
     #[inline]
     pub fn new(api: &'a dyn DeviceApi, device: DeviceId) -> Self {
-        Self { api, device, switch: None }
+        Self { api, device, switch: Cell::new(None) }
     }
 
     /// The driver, for calls that do not depend on the current device.
@@ -23,7 +25,7 @@ impl<'a> Driver<'a> {
     }
 
     /// The driver, with the device that this call is about made current.
-    pub fn device(&mut self) -> DeviceResult<&'a dyn DeviceApi> {
+    pub fn device(&self) -> DeviceResult<&'a dyn DeviceApi> {
         self.on(self.device)
     }
 
@@ -31,30 +33,30 @@ impl<'a> Driver<'a> {
         self.device
     }
 
-    pub fn virtual_memory(&mut self) -> DeviceResult<&'a dyn VirtualMemory> {
+    pub fn virtual_memory(&self) -> DeviceResult<&'a dyn VirtualMemory> {
         self.device()?.virtual_memory().ok_or(DeviceError::Unsupported)
     }
 
-    pub fn stream_ordered_pools(&mut self) -> DeviceResult<&'a dyn StreamOrderedPools> {
+    pub fn stream_ordered_pools(&self) -> DeviceResult<&'a dyn StreamOrderedPools> {
         self.device()?.stream_ordered_pools().ok_or(DeviceError::Unsupported)
     }
 
-    pub fn on(&mut self, device: DeviceId) -> DeviceResult<&'a dyn DeviceApi> {
+    pub fn on(&self, device: DeviceId) -> DeviceResult<&'a dyn DeviceApi> {
         let wanted = CurrentDevice::Device(device);
-        let (callers, current) = match self.switch {
+        let (callers, current) = match self.switch.get() {
             Some(switch) => switch,
             None => self.api.current_device().map(|callers| (callers, callers))?,
         };
         if current != wanted {
             self.api.set_current_device(wanted)?;
         }
-        self.switch = Some((callers, wanted));
+        self.switch.set(Some((callers, wanted)));
         Ok(self.api)
     }
 
     /// Waits for a device, and says whether it will run no more of its queued work. Teardown cannot
     /// report an error, so this tries twice.
-    pub fn wait_until_idle(&mut self, device: DeviceId) -> bool {
+    pub fn wait_until_idle(&self, device: DeviceId) -> bool {
         (0..2).any(|_| {
             let waited = self.on(device).and_then(|api| api.synchronize_device());
             matches!(waited, Ok(()) | Err(DeviceError::Sticky { .. }))
@@ -63,7 +65,7 @@ impl<'a> Driver<'a> {
 
     /// Puts the caller's device back.
     #[inline]
-    pub fn restore(&mut self) -> DeviceResult<()> {
+    pub fn restore(&self) -> DeviceResult {
         match self.switch.take() {
             Some((callers, current)) if callers != current => {
                 // Try twice, so that one failure does not leave the caller's thread on our device.

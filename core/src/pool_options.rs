@@ -16,7 +16,7 @@ pub trait SegmentSource: Debug + Send + Sync {
     fn allocate(&self, device: DeviceId, size_bytes: u64) -> DeviceResult<u64>;
 
     /// Frees a segment. All work on the device has finished.
-    fn free(&self, device: DeviceId, address: u64, size_bytes: u64) -> DeviceResult<()>;
+    fn free(&self, device: DeviceId, address: u64, size_bytes: u64) -> DeviceResult;
 }
 
 /// How a private pool behaves, on every device.

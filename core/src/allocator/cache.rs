@@ -54,7 +54,7 @@ impl DeviceCache {
         true
     }
 
-    pub fn allocate(&mut self, driver: &mut Driver<'_>, request: &Request) -> Result<Allocation> {
+    pub fn allocate(&mut self, driver: &Driver, request: &Request) -> Result<Allocation> {
         if request.size_bytes > MAX_REQUEST_BYTES {
             let params = self.heap.params(request, PoolSlot::DEFAULT);
             return Err(self.heap.out_of_memory(&params, Refusal::AbsurdSize, 0, None));
@@ -90,7 +90,7 @@ impl DeviceCache {
 
     /// Gets a free block for a request that missed the cache.
     #[cold]
-    fn obtain(&mut self, driver: &mut Driver<'_>, params: &AllocParams) -> Result<BlockId> {
+    fn obtain(&mut self, driver: &Driver, params: &AllocParams) -> Result<BlockId> {
         let Self { heap, backend, .. } = self;
         let growth = match (heap.limit.resolve(driver), params.purpose) {
             (Ok(_), Purpose::Ordinary) => backend.obtain(heap, driver, params)?,
@@ -113,12 +113,7 @@ impl DeviceCache {
     }
 
     /// Frees the block at `address`, provided that it has the given serial number.
-    pub fn free(
-        &mut self,
-        driver: &mut Driver<'_>,
-        address: u64,
-        serial: Option<u32>,
-    ) -> Result<()> {
+    pub fn free(&mut self, driver: &Driver, address: u64, serial: Option<u32>) -> Result<()> {
         let Some(id) = self.heap.find_allocated(address, serial) else {
             return self.heap.not_allocated(address, serial);
         };
@@ -127,7 +122,7 @@ impl DeviceCache {
     }
 
     /// The largest workspace that this stream can get without releasing anything.
-    pub fn workspace_offer(&mut self, driver: &mut Driver<'_>, request: &Request) -> Result<u64> {
+    pub fn workspace_offer(&mut self, driver: &Driver, request: &Request) -> Result<u64> {
         let pool = self.route(driver, request)?;
         let free_bytes = driver.device()?.memory_info()?.free_bytes;
         let limit_bytes = self.heap.limit.resolve(driver)?.unwrap_or(u64::MAX);
@@ -156,7 +151,7 @@ impl DeviceCache {
     }
 
     /// Releases what it can: from one pool that nobody holds, or else from all.
-    pub fn empty(&mut self, driver: &mut Driver<'_>, only: Option<PoolId>) -> DeviceResult<()> {
+    pub fn empty(&mut self, driver: &Driver, only: Option<PoolId>) -> DeviceResult {
         let Self { heap, backend, .. } = self;
         let retired = |id| heap.pools.find(id).filter(|&pool| heap.pools[pool].is_retired);
         let released = match only.map(retired) {
@@ -171,7 +166,7 @@ impl DeviceCache {
     }
 
     /// Gives everything back, in use or not. It is the last call that the cache gets.
-    pub fn tear_down(&mut self, driver: &mut Driver<'_>) {
+    pub fn tear_down(&mut self, driver: &Driver) {
         let Self { heap, backend, .. } = self;
         let _ = heap.wait_for_pending(driver, backend, None);
         let busy_devices = heap.abandon_pending();
@@ -200,7 +195,7 @@ impl DeviceCache {
     }
 
     #[inline]
-    fn route(&self, driver: &mut Driver<'_>, request: &Request) -> DeviceResult<PoolSlot> {
+    fn route(&self, driver: &Driver, request: &Request) -> DeviceResult<PoolSlot> {
         match self.heap.pools.has_open_scope() {
             true => self.heap.pools.route(driver, request, self.heap.rules.newest_scope_wins),
             false => Ok(PoolSlot::DEFAULT),

@@ -37,7 +37,7 @@ impl DeviceCache {
     /// Makes a pool's blocks what `saved` says. Nothing changes if it is refused.
     pub fn restore_pool(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         pool: PoolId,
         saved: &[SegmentInfo],
     ) -> Result<()> {
@@ -77,7 +77,7 @@ impl DeviceCache {
     /// `base`. Returns the address that `base` became.
     pub fn rebuild_segment(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         options: &PoolOptions,
         base: u64,
         runs: &[SegmentInfo],
@@ -107,7 +107,7 @@ impl DeviceCache {
 
     fn rebuild_range(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         params: &AllocParams,
         base: u64,
         runs: &[SegmentInfo],

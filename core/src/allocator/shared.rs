@@ -88,10 +88,10 @@ impl<D: DeviceApi> Shared<D> {
     pub fn drive<T>(
         &self,
         device: DeviceId,
-        call: impl FnOnce(&mut DeviceCache, &mut Driver<'_>) -> Result<T>,
+        call: impl FnOnce(&mut DeviceCache, &Driver) -> Result<T>,
     ) -> Result<T> {
-        let mut driver = Driver::new(&self.api, device);
-        let result = call(&mut *self.cache(device)?, &mut driver);
+        let driver = Driver::new(&self.api, device);
+        let result = call(&mut *self.cache(device)?, &driver);
         let restored = driver.restore();
         result.and_then(|value| Ok(restored.map(|()| value)?))
     }
@@ -106,8 +106,8 @@ impl<D: DeviceApi> Drop for Shared<D> {
     fn drop(&mut self) {
         // In the child of a fork the memory is the parent's.
         for device in self.devices().filter(|_| self.check_process().is_ok()) {
-            let mut driver = Driver::new(&self.api, device);
-            self.caches[device.0 as usize].lock().tear_down(&mut driver);
+            let driver = Driver::new(&self.api, device);
+            self.caches[device.0 as usize].lock().tear_down(&driver);
             let _ = driver.restore();
         }
     }

@@ -16,8 +16,8 @@ pub const PRIVATE_ORDER: [SizeClass; 2] = [SizeClass::Small, SizeClass::Large];
 pub fn release_default_pool(
     backend: &mut impl Policy,
     heap: &mut Heap,
-    driver: &mut Driver<'_>,
-) -> DeviceResult<()> {
+    driver: &Driver,
+) -> DeviceResult {
     let waited = heap.wait_for_pending(driver, backend, None);
     waited.and(release_pool(backend, heap, driver, PoolSlot::DEFAULT, DEFAULT_ORDER))
 }
@@ -26,8 +26,8 @@ pub fn release_default_pool(
 pub fn release_retired_pools(
     backend: &mut impl Policy,
     heap: &mut Heap,
-    driver: &mut Driver<'_>,
-) -> DeviceResult<()> {
+    driver: &Driver,
+) -> DeviceResult {
     let retired = heap.pools.private_where(|pool| pool.is_retired).into_iter();
     let release = |pool| release_pool(backend, heap, driver, pool, PRIVATE_ORDER);
     retired.map(release).fold(Ok(()), Result::and)
@@ -37,9 +37,9 @@ pub fn release_retired_pools(
 pub fn release_retired_pool(
     backend: &mut impl Policy,
     heap: &mut Heap,
-    driver: &mut Driver<'_>,
+    driver: &Driver,
     pool: PoolSlot,
-) -> DeviceResult<()> {
+) -> DeviceResult {
     let waited = match heap.pools.has_open_scope() {
         true => Ok(()),
         false => heap.wait_for_pending(driver, backend, Some(pool)),
@@ -50,10 +50,10 @@ pub fn release_retired_pool(
 pub fn release_pool(
     backend: &mut impl Policy,
     heap: &mut Heap,
-    driver: &mut Driver<'_>,
+    driver: &Driver,
     pool: PoolSlot,
     order: [SizeClass; 2],
-) -> DeviceResult<()> {
+) -> DeviceResult {
     // Both lists are made first, because a retired pool is forgotten with its last segment.
     let lists = order.map(|class| heap.free_blocks(pool, class));
     lists.iter().map(|free| backend.release(heap, driver, free)).fold(Ok(()), Result::and)

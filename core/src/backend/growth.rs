@@ -5,7 +5,8 @@ use crate::device::{DeviceError, DeviceResult};
 use crate::driver::Driver;
 use crate::heap::{BlockId, Heap};
 
-/// A free block that fits, or why there is none. Other failures are a [`DeviceError`] around it.
+/// A free block that fits, or the lack of memory that later steps may mend, or else a failure.
+pub type Attempt = DeviceResult<Growth>;
 pub type Growth = Result<BlockId, Refused>;
 
 /// There was too little memory.
@@ -36,13 +37,13 @@ pub fn check_limit(heap: &mut Heap, size_bytes: u64) -> Result<(), GrowError> {
 
 /// Offers the driver what it failed to take back earlier, to make room. That must succeed before
 /// pages are mapped, since they cannot go over an old mapping.
-pub fn make_room(heap: &mut Heap, driver: &mut Driver<'_>, will_map: bool) -> DeviceResult<()> {
+pub fn make_room(heap: &mut Heap, driver: &Driver, will_map: bool) -> DeviceResult {
     let flushed = heap.flush_release_queue(driver);
     if will_map && heap.release_queue.has_mappings() { flushed } else { Ok(()) }
 }
 
 /// Separates a lack of memory, which later steps may mend, from other failures.
-pub fn outcome(attempt: Result<BlockId, GrowError>, segment_bytes: u64) -> DeviceResult<Growth> {
+pub fn outcome(attempt: Result<BlockId, GrowError>, segment_bytes: u64) -> Attempt {
     let by = match attempt {
         Ok(id) => return Ok(Ok(id)),
         Err(GrowError::OverLimit) => Refusal::Limit,

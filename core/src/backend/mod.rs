@@ -23,7 +23,7 @@ use compact::Compact;
 use driver_pool::DriverPool;
 use enum_dispatch::enum_dispatch;
 pub use flush::release_retired_pool;
-pub use growth::{Growth, Refused};
+pub use growth::{Attempt, Refused};
 use guard::Guard;
 use native::Native;
 
@@ -49,7 +49,7 @@ pub trait Policy: Sized {
     fn place(
         &mut self,
         _heap: &mut Heap,
-        _driver: &mut Driver<'_>,
+        _driver: &Driver,
         _params: &AllocParams,
     ) -> DeviceResult<Option<BlockId>> {
         Ok(None)
@@ -59,44 +59,24 @@ pub trait Policy: Sized {
     fn should_split(&self, heap: &Heap, params: &AllocParams, id: BlockId) -> bool;
 
     /// Makes a free block for the request, with no retry and without flushing the cache.
-    fn grow(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        params: &AllocParams,
-    ) -> DeviceResult<Growth>;
+    fn grow(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt;
 
     /// The most that [`Self::grow`] may take from the driver.
     fn most_growth_bytes(&self, heap: &Heap, params: &AllocParams) -> u64;
 
     /// Gets a free block for a request that missed the cache, by ever more costly steps.
-    fn obtain(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        params: &AllocParams,
-    ) -> DeviceResult<Growth>;
+    fn obtain(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt;
 
     /// Queues as much of these free blocks for the driver as it can take.
-    fn release(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        free: &[BlockId],
-    ) -> DeviceResult<()>;
+    fn release(&mut self, heap: &mut Heap, driver: &Driver, free: &[BlockId]) -> DeviceResult;
 
     /// Releases a free block that is not meant to be cached.
-    fn release_uncached(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        id: BlockId,
-    ) -> DeviceResult<()> {
+    fn release_uncached(&mut self, heap: &mut Heap, driver: &Driver, id: BlockId) -> DeviceResult {
         self.release(heap, driver, &[id])
     }
 
     /// Releases the idle memory that `empty_cache` does. No graph is being captured.
-    fn flush(&mut self, heap: &mut Heap, driver: &mut Driver<'_>) -> DeviceResult<()>;
+    fn flush(&mut self, heap: &mut Heap, driver: &Driver) -> DeviceResult;
 
     /// Releases what is kept for later and is not memory, such as events.
     fn release_spares(&mut self, heap: &mut Heap) {
@@ -104,7 +84,7 @@ pub trait Policy: Sized {
     }
 
     /// Queues every resource for the driver. It is the last call that the back end gets.
-    fn tear_down(&mut self, heap: &mut Heap, driver: &mut Driver<'_>);
+    fn tear_down(&mut self, heap: &mut Heap, driver: &Driver);
 
     /// Panics if the back end's state or the heap is inconsistent.
     fn check_invariants(&self, heap: &Heap);
@@ -112,7 +92,7 @@ pub trait Policy: Sized {
 
 impl<P: Policy> ReleaseTransient for P {
     #[cold]
-    fn release_transient(&mut self, heap: &mut Heap, driver: &mut Driver<'_>, id: BlockId) {
+    fn release_transient(&mut self, heap: &mut Heap, driver: &Driver, id: BlockId) {
         // Releasing waits for the device, which would spoil a capture. Then, or after a failure,
         // the block stays cached like any other.
         if !heap.pools.is_capturing() {

@@ -19,7 +19,7 @@ pub struct DeviceSizes {
 pub struct CachedSizes(pub Option<DeviceSizes>);
 
 impl CachedSizes {
-    pub fn get(&mut self, driver: &mut Driver<'_>) -> DeviceResult<DeviceSizes> {
+    pub fn get(&mut self, driver: &Driver) -> DeviceResult<DeviceSizes> {
         if let Some(sizes) = self.0 {
             return Ok(sizes);
         }

@@ -2,7 +2,7 @@
 
 use super::Policy;
 use super::flush::{PRIVATE_ORDER, release_pool};
-use super::growth::Growth;
+use super::growth::{Attempt, Growth};
 use crate::device::DeviceResult;
 use crate::driver::Driver;
 use crate::heap::{AllocParams, Heap, PoolSlot};
@@ -30,11 +30,11 @@ pub fn or_borrow(
 pub fn obtain<B: Policy>(
     backend: &mut B,
     heap: &mut Heap,
-    driver: &mut Driver<'_>,
+    driver: &Driver,
     params: &AllocParams,
     before_flush: impl FnOnce(&mut B, &Heap),
-) -> DeviceResult<Growth> {
-    let find_or_grow = |backend: &mut B, heap: &mut Heap, driver: &mut Driver<'_>| {
+) -> Attempt {
+    let find_or_grow = |backend: &mut B, heap: &mut Heap, driver: &Driver| {
         let found = backend.find_free(heap, params, params.pool);
         found.map_or_else(|| backend.grow(heap, driver, params), |id| Ok(Ok(id)))
     };
@@ -62,6 +62,6 @@ pub fn obtain<B: Policy>(
 }
 
 /// If the request is refused after a flush that failed, that failure is the cause to report.
-pub fn conclude(growth: Growth, flushed: DeviceResult<()>) -> DeviceResult<Growth> {
+pub fn conclude(growth: Growth, flushed: DeviceResult) -> Attempt {
     if growth.is_ok() { Ok(growth) } else { flushed.map(|()| growth) }
 }

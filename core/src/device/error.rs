@@ -1,7 +1,7 @@
 //! How a driver call fails.
 
 /// The result of a driver call.
-pub type DeviceResult<T> = Result<T, DeviceError>;
+pub type DeviceResult<T = ()> = Result<T, DeviceError>;
 
 /// Why a driver call failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]

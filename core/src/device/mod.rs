@@ -71,7 +71,7 @@ pub trait DeviceApi: Send + Sync {
     fn current_device(&self) -> DeviceResult<CurrentDevice>;
 
     /// Changes the calling thread's current device.
-    fn set_current_device(&self, device: CurrentDevice) -> DeviceResult<()>;
+    fn set_current_device(&self, device: CurrentDevice) -> DeviceResult;
 
     /// The current device's free and total memory.
     fn memory_info(&self) -> DeviceResult<MemoryInfo>;
@@ -81,20 +81,20 @@ pub trait DeviceApi: Send + Sync {
     fn allocate(&self, size_bytes: u64) -> DeviceResult<u64>;
 
     /// Waits for all work on the allocation's device, then frees what [`Self::allocate`] returned.
-    fn free(&self, address: u64) -> DeviceResult<()>;
+    fn free(&self, address: u64) -> DeviceResult;
 
     /// Creates an event on the current device. It counts as finished until it is recorded.
     fn create_event(&self) -> DeviceResult<EventHandle>;
 
     /// Moves the event to the end of the stream's queued work. Both must be of one device.
-    fn record_event(&self, event: EventHandle, stream: Stream) -> DeviceResult<()>;
+    fn record_event(&self, event: EventHandle, stream: Stream) -> DeviceResult;
 
     /// Records an event that covers all work that may use memory which was freed on `stream`.
     ///
     /// The allocator calls it before that memory changes streams or loses a mapping. The default
     /// suits callers that record or order every use before the free. PyTorch's may order one only
     /// before the stream's next work, and for them the event must cover the whole device.
-    fn record_after_users(&self, event: EventHandle, stream: Stream) -> DeviceResult<()> {
+    fn record_after_users(&self, event: EventHandle, stream: Stream) -> DeviceResult {
         self.record_event(event, stream)
     }
 
@@ -102,19 +102,19 @@ pub trait DeviceApi: Send + Sync {
     fn query_event(&self, event: EventHandle) -> DeviceResult<bool>;
 
     /// Waits until the work before the event has finished.
-    fn synchronize_event(&self, event: EventHandle) -> DeviceResult<()>;
+    fn synchronize_event(&self, event: EventHandle) -> DeviceResult;
 
     /// Destroys an event, finished or not.
-    fn destroy_event(&self, event: EventHandle) -> DeviceResult<()>;
+    fn destroy_event(&self, event: EventHandle) -> DeviceResult;
 
     /// Makes the stream's later work wait for the event, which may be of another device.
-    fn stream_wait_event(&self, stream: Stream, event: EventHandle) -> DeviceResult<()>;
+    fn stream_wait_event(&self, stream: Stream, event: EventHandle) -> DeviceResult;
 
     /// Waits until the stream's queued work has finished.
-    fn synchronize_stream(&self, stream: Stream) -> DeviceResult<()>;
+    fn synchronize_stream(&self, stream: Stream) -> DeviceResult;
 
     /// Waits until all work on the current device has finished.
-    fn synchronize_device(&self) -> DeviceResult<()>;
+    fn synchronize_device(&self) -> DeviceResult;
 
     /// The graph capture that the stream is part of, if any.
     fn capture_status(&self, stream: Stream) -> DeviceResult<Option<CaptureId>>;

@@ -22,7 +22,7 @@ pub trait StreamOrderedPools {
     fn create_pool(&self) -> DeviceResult<DriverPool>;
 
     /// Destroys a pool. Its memory returns to the device once its last allocation is freed.
-    fn destroy_pool(&self, pool: DriverPool) -> DeviceResult<()>;
+    fn destroy_pool(&self, pool: DriverPool) -> DeviceResult;
 
     /// Allocates memory that work queued on `stream` from now on may use.
     fn allocate_async(
@@ -33,10 +33,10 @@ pub trait StreamOrderedPools {
     ) -> DeviceResult<u64>;
 
     /// Frees memory once the work already queued on `stream` has finished.
-    fn free_async(&self, address: u64, stream: Stream) -> DeviceResult<()>;
+    fn free_async(&self, address: u64, stream: Stream) -> DeviceResult;
 
     /// Returns idle memory to the device until the pool holds no more than `keep_bytes`.
-    fn trim_pool(&self, pool: DriverPool, keep_bytes: u64) -> DeviceResult<()>;
+    fn trim_pool(&self, pool: DriverPool, keep_bytes: u64) -> DeviceResult;
 
     /// What the pool holds now.
     fn pool_usage(&self, pool: DriverPool) -> DeviceResult<DriverPoolUsage>;

@@ -15,20 +15,20 @@ pub trait VirtualMemory {
     fn reserve_addresses(&self, size_bytes: u64) -> DeviceResult<u64>;
 
     /// Returns a whole reserved range, which must have nothing mapped in it.
-    fn release_addresses(&self, address: u64, size_bytes: u64) -> DeviceResult<()>;
+    fn release_addresses(&self, address: u64, size_bytes: u64) -> DeviceResult;
 
     /// Takes physical memory from the current device.
     fn create_physical(&self, size_bytes: u64) -> DeviceResult<PhysicalHandle>;
 
     /// Gives up a handle. Its memory returns to the device once it is mapped nowhere.
-    fn release_physical(&self, handle: PhysicalHandle) -> DeviceResult<()>;
+    fn release_physical(&self, handle: PhysicalHandle) -> DeviceResult;
 
     /// Maps a whole handle at reserved, unmapped addresses. One handle can be mapped many times.
-    fn map(&self, address: u64, size_bytes: u64, handle: PhysicalHandle) -> DeviceResult<()>;
+    fn map(&self, address: u64, size_bytes: u64, handle: PhysicalHandle) -> DeviceResult;
 
     /// Lets the current device read and write a range of whole mappings.
-    fn grant_access(&self, address: u64, size_bytes: u64) -> DeviceResult<()>;
+    fn grant_access(&self, address: u64, size_bytes: u64) -> DeviceResult;
 
     /// Removes a range of whole mappings. It does not wait for work that uses them.
-    fn unmap(&self, address: u64, size_bytes: u64) -> DeviceResult<()>;
+    fn unmap(&self, address: u64, size_bytes: u64) -> DeviceResult;
 }

@@ -38,19 +38,19 @@ pub trait Workbench: DeviceApi {
     fn create_stream(&self) -> DeviceResult<Stream>;
 
     /// Destroys a stream. Its queued work still finishes.
-    fn destroy_stream(&self, stream: Stream) -> DeviceResult<()>;
+    fn destroy_stream(&self, stream: Stream) -> DeviceResult;
 
     /// Queues a kernel that touches the given ranges.
-    fn launch(&self, stream: Stream, accesses: &[Access]) -> DeviceResult<()>;
+    fn launch(&self, stream: Stream, accesses: &[Access]) -> DeviceResult;
 
     /// Whether a kernel that has finished since the last call found a word that it did not expect.
     fn take_mismatch(&self) -> DeviceResult<bool>;
 
     /// Queues work that runs until [`Self::release_stream`], or until the host waits for it.
-    fn hold_stream(&self, stream: Stream) -> DeviceResult<()>;
+    fn hold_stream(&self, stream: Stream) -> DeviceResult;
 
     /// Ends every hold on the stream. The work behind them finishes later, as usual.
-    fn release_stream(&self, stream: Stream) -> DeviceResult<()>;
+    fn release_stream(&self, stream: Stream) -> DeviceResult;
 
     /// Starts to capture the stream's work into a graph instead of running it.
     fn begin_capture(&self, stream: Stream) -> DeviceResult<CaptureId>;
@@ -59,10 +59,10 @@ pub trait Workbench: DeviceApi {
     fn end_capture(&self, stream: Stream) -> DeviceResult<GraphHandle>;
 
     /// Queues a graph's work on a stream.
-    fn launch_graph(&self, graph: GraphHandle, stream: Stream) -> DeviceResult<()>;
+    fn launch_graph(&self, graph: GraphHandle, stream: Stream) -> DeviceResult;
 
     /// Destroys a graph. Launches already queued still finish.
-    fn destroy_graph(&self, graph: GraphHandle) -> DeviceResult<()>;
+    fn destroy_graph(&self, graph: GraphHandle) -> DeviceResult;
 
     /// Called first in the child of a real fork, for a simulated driver that cannot notice one.
     fn note_fork(&self) {}

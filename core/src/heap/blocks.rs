@@ -31,7 +31,7 @@ pub struct TreeLinks {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// AllocatedBlocks by a caller, and listed in the heap's `allocated` table.
+    /// Held by a caller, and listed in the heap's `allocated` table.
     Allocated,
     /// Freed, but not yet known to be unused on other streams.
     Pending,

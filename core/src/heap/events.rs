@@ -19,18 +19,14 @@ impl EventCache {
     }
 
     /// An event after the work that is queued on a stream.
-    pub fn record(
-        &mut self,
-        driver: &mut Driver<'_>,
-        on: DeviceStream,
-    ) -> DeviceResult<EventHandle> {
+    pub fn record(&mut self, driver: &Driver, on: DeviceStream) -> DeviceResult<EventHandle> {
         self.record_with(driver, on.device, |api, event| api.record_event(event, on.stream))
     }
 
     /// An event after all work that may use the memory that is free on a stream of this device.
     pub fn record_after_users(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         stream: Stream,
     ) -> DeviceResult<EventHandle> {
         self.record_with(driver, driver.device_id(), |api, event| {
@@ -40,9 +36,9 @@ impl EventCache {
 
     fn record_with(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         device: DeviceId,
-        record: impl FnOnce(&dyn DeviceApi, EventHandle) -> DeviceResult<()>,
+        record: impl FnOnce(&dyn DeviceApi, EventHandle) -> DeviceResult,
     ) -> DeviceResult<EventHandle> {
         let api = driver.on(device)?;
         let event = match self.spare.iter().rposition(|&(other, _)| other == device) {
@@ -54,7 +50,7 @@ impl EventCache {
 
     /// Fails if the stream was destroyed, even if a stream of another device now has its handle.
     /// Recording an event is the only call that tells those apart.
-    pub fn check_stream(&mut self, driver: &mut Driver<'_>, stream: Stream) -> DeviceResult<()> {
+    pub fn check_stream(&mut self, driver: &Driver, stream: Stream) -> DeviceResult {
         if stream != Stream::DEFAULT {
             let event = self.record(driver, driver.device_id().stream(stream))?;
             self.put_back(driver.device_id(), event);

@@ -66,7 +66,7 @@ impl Heap {
     #[cold]
     pub fn report_oom(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         params: &AllocParams,
         refusal: Refusal,
         segment_bytes: u64,

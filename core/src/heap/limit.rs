@@ -38,7 +38,7 @@ impl Limit {
     }
 
     /// Turns a fraction into bytes. It must come before any comparison.
-    pub fn resolve(&mut self, driver: &mut Driver<'_>) -> DeviceResult<Option<u64>> {
+    pub fn resolve(&mut self, driver: &Driver) -> DeviceResult<Option<u64>> {
         if let Cap::Fraction(fraction) = self.cap {
             self.cap = Cap::Bytes(share(fraction, driver.device()?.memory_info()?.total_bytes));
         }

@@ -131,12 +131,12 @@ impl Heap {
         self.limit.allows(self.committed_bytes().saturating_add(size_bytes))
     }
 
-    pub fn flush_release_queue(&mut self, driver: &mut Driver<'_>) -> DeviceResult<()> {
+    pub fn flush_release_queue(&mut self, driver: &Driver) -> DeviceResult {
         self.release_queue.flush(driver, &mut self.events, self.pools.is_capturing())
     }
 
     /// The same, for a caller with no use for an error. What the driver refuses stays queued.
-    pub fn try_flush_release_queue(&mut self, driver: &mut Driver<'_>) {
+    pub fn try_flush_release_queue(&mut self, driver: &Driver) {
         let _ = self.flush_release_queue(driver);
     }
 

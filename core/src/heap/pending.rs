@@ -18,7 +18,7 @@ use crate::{DeviceId, DeviceStream, Result, Stream};
 /// Called when the free of a [transient](Flags::TRANSIENT) block completes, with the free block
 /// that it became part of.
 pub trait ReleaseTransient {
-    fn release_transient(&mut self, heap: &mut Heap, driver: &mut Driver<'_>, id: BlockId);
+    fn release_transient(&mut self, heap: &mut Heap, driver: &Driver, id: BlockId);
 }
 
 #[derive(Clone, Debug, Default)]
@@ -59,7 +59,7 @@ impl Heap {
     /// Notes that `user` uses the allocated block that covers `address`.
     pub fn record_stream(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         address: u64,
         serial: Option<u32>,
         user: DeviceStream,
@@ -86,9 +86,9 @@ impl Heap {
     /// Completes the frees whose events have finished, unless a scope is open.
     pub fn poll_pending(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         backend: &mut dyn ReleaseTransient,
-    ) -> DeviceResult<()> {
+    ) -> DeviceResult {
         if self.pools.has_open_scope() {
             return Ok(());
         }
@@ -113,15 +113,15 @@ impl Heap {
     /// Gives the deferred frees their events, or completes them, unless a graph is being captured.
     pub fn settle_deferred(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         backend: &mut dyn ReleaseTransient,
-    ) -> DeviceResult<()> {
+    ) -> DeviceResult {
         if self.pools.is_capturing() { Ok(()) } else { self.record_deferred(driver, backend) }
     }
 
     pub fn poll_before_request(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         backend: &mut dyn ReleaseTransient,
         stream: Stream,
     ) {
@@ -135,10 +135,10 @@ impl Heap {
     /// Waits for every pending free, or for those of one pool.
     pub fn wait_for_pending(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         backend: &mut dyn ReleaseTransient,
         only: Option<PoolSlot>,
-    ) -> DeviceResult<()> {
+    ) -> DeviceResult {
         self.accounting.stats.num_sync_all_streams += 1;
         let mut result = self.record_deferred(driver, backend);
         let mut queues = std::mem::take(&mut self.uses.queues);
@@ -158,12 +158,7 @@ impl Heap {
     }
 
     /// Frees an allocated block, at once unless another stream may still use it.
-    pub fn free(
-        &mut self,
-        driver: &mut Driver<'_>,
-        backend: &mut dyn ReleaseTransient,
-        id: BlockId,
-    ) {
+    pub fn free(&mut self, driver: &Driver, backend: &mut dyn ReleaseTransient, id: BlockId) {
         self.begin_free(id);
         if !self.blocks[id].flags.has(Flags::STREAM_USES) {
             self.complete_and_release(driver, backend, id);
@@ -178,7 +173,7 @@ impl Heap {
 
     fn complete_and_release(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         backend: &mut dyn ReleaseTransient,
         id: BlockId,
     ) {
@@ -208,9 +203,9 @@ impl Heap {
 
     fn record_deferred(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         backend: &mut dyn ReleaseTransient,
-    ) -> DeviceResult<()> {
+    ) -> DeviceResult {
         let mut result = Ok(());
         for id in std::mem::take(&mut self.uses.deferred) {
             // Captured work runs when its graph is launched, so an event would not cover it.
@@ -222,10 +217,10 @@ impl Heap {
 
     fn record_or_defer(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         backend: &mut dyn ReleaseTransient,
         id: BlockId,
-    ) -> DeviceResult<()> {
+    ) -> DeviceResult {
         while let Some((on, _)) = self.uses.of(id).unrecorded.pop_first() {
             let recorded = match self.events.record(driver, on) {
                 Ok(event) => {
@@ -253,7 +248,7 @@ impl Heap {
 
     fn event_finished(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         backend: &mut dyn ReleaseTransient,
         device: DeviceId,
         event: EventHandle,
@@ -266,7 +261,7 @@ impl Heap {
 
     fn complete_if_unused(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         backend: &mut dyn ReleaseTransient,
         id: BlockId,
     ) {
@@ -279,11 +274,7 @@ impl Heap {
     }
 
     /// What a stream must follow, within the capture, before it may reuse the block.
-    fn capture_frontier(
-        &mut self,
-        driver: &mut Driver<'_>,
-        id: BlockId,
-    ) -> Option<Vec<CaptureNode>> {
+    fn capture_frontier(&mut self, driver: &Driver, id: BlockId) -> Option<Vec<CaptureNode>> {
         if !self.settings.reuse_during_capture() {
             return None;
         }
@@ -307,7 +298,7 @@ impl Heap {
     /// Completes the deferred blocks of `stream` whose other users the capture has joined to it.
     fn complete_joined(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         backend: &mut dyn ReleaseTransient,
         stream: Stream,
     ) {

@@ -175,7 +175,7 @@ impl Pools {
     /// The pool that serves a request made now, by this thread.
     pub fn route(
         &self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         request: &Request,
         newest_wins: bool,
     ) -> DeviceResult<PoolSlot> {

@@ -15,7 +15,7 @@ impl Heap {
     /// Reserves addresses for an eighth more than the device holds, as one unmapped block.
     pub fn reserve_range(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         params: &AllocParams,
         page_bytes: u64,
     ) -> DeviceResult<BlockId> {
@@ -38,7 +38,7 @@ impl Heap {
     /// Maps whole pages of an unmapped block, all or none. Returns the free block they join.
     pub fn map_within(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         id: BlockId,
         pages: Range<u64>,
         tag: Tag,
@@ -55,12 +55,7 @@ impl Heap {
     }
 
     /// Enters each page in `self.pages` once it is mapped, so that a failure can be undone.
-    fn map_pages(
-        &mut self,
-        driver: &mut Driver<'_>,
-        pages: Range<u64>,
-        page_bytes: u64,
-    ) -> DeviceResult<()> {
+    fn map_pages(&mut self, driver: &Driver, pages: Range<u64>, page_bytes: u64) -> DeviceResult {
         let memory = driver.virtual_memory()?;
         let size_bytes = pages.end - pages.start;
         for address in (0..size_bytes / page_bytes).map(|page| pages.start + page * page_bytes) {

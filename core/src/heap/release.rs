@@ -20,11 +20,11 @@ impl Heap {
     /// whole pages inside the others. If there are any, `when_idle` runs first, with the device idle.
     pub fn release_blocks(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         free: &[BlockId],
         mut release_segment: impl FnMut(&mut Self, BlockId),
         when_idle: impl FnOnce(&mut Self),
-    ) -> DeviceResult<()> {
+    ) -> DeviceResult {
         let expandable = free.iter().copied().filter(|&id| self.blocks[id].is_expandable);
         let runs: Vec<_> = expandable.filter_map(|id| Some((id, self.whole_pages(id)?))).collect();
         for &id in free {
@@ -56,7 +56,7 @@ impl Heap {
 
     /// Says whether teardown has memory that it may unmap or free in stream order. Unlike a plain
     /// free those do not wait for work, so this waits for the device if there is any such memory.
-    pub fn wait_for_teardown(&self, driver: &mut Driver<'_>, backend_must_wait: bool) -> bool {
+    pub fn wait_for_teardown(&self, driver: &Driver, backend_must_wait: bool) -> bool {
         let must_wait = backend_must_wait || !self.pages.is_empty();
         !self.segments.is_empty() && (!must_wait || driver.wait_until_idle(self.device))
     }

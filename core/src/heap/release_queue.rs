@@ -41,7 +41,7 @@ pub enum Resource {
 }
 
 impl Resource {
-    fn release(&self, driver: &mut Driver<'_>, events: &mut EventCache) -> DeviceResult<()> {
+    fn release(&self, driver: &Driver, events: &mut EventCache) -> DeviceResult {
         match *self {
             Self::StreamOrdered { address, stream, .. } => {
                 free_in_order(driver, events, address, stream)
@@ -75,11 +75,11 @@ impl Resource {
 }
 
 fn free_in_order(
-    driver: &mut Driver<'_>,
+    driver: &Driver,
     events: &mut EventCache,
     address: u64,
     stream: Stream,
-) -> DeviceResult<()> {
+) -> DeviceResult {
     let (api, pools) = (driver.device()?, driver.stream_ordered_pools()?);
     let freed = api.capture_status(stream).and_then(|capture| match capture {
         None => {
@@ -111,10 +111,10 @@ impl ReleaseQueue {
     /// the device, which would spoil a capture, so during one segments stay here.
     pub fn flush(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         events: &mut EventCache,
         is_capturing: bool,
-    ) -> DeviceResult<()> {
+    ) -> DeviceResult {
         let (mut result, mut is_still_mapped) = (Ok(()), false);
         self.queue.retain(|resource| {
             let must_stay = match resource {

@@ -35,7 +35,7 @@ impl Heap {
     /// Gets a segment from the driver or the pool's own source, as one free block.
     pub fn add_plain_segment(
         &mut self,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         params: &AllocParams,
         size_bytes: u64,
     ) -> DeviceResult<BlockId> {

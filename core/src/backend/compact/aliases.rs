@@ -50,9 +50,9 @@ impl Aliases {
     pub fn unmap_surplus(
         &mut self,
         heap: &mut Heap,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         requesting: Stream,
-    ) -> DeviceResult<()> {
+    ) -> DeviceResult {
         let (count, pages) = (self.by_address.len(), heap.pages.len());
         let exceeds = |per_page: usize| count > per_page * pages + FEW_ALIASES;
         if !exceeds(SURPLUS_ALIASES_PER_PAGE) || heap.pools.is_capturing() {
@@ -74,12 +74,7 @@ impl Aliases {
     }
 
     /// Unmaps these aliases, after a wait for the device if work may use any of them.
-    pub fn unmap(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        addresses: &[u64],
-    ) -> DeviceResult<()> {
+    pub fn unmap(&mut self, heap: &mut Heap, driver: &Driver, addresses: &[u64]) -> DeviceResult {
         if addresses.iter().any(|&address| self.may_be_in_use(address)) {
             self.wait_for_device(heap, driver)?;
         }
@@ -100,12 +95,7 @@ impl Aliases {
 
     /// Records an event on every stream that has pages, and starts a new epoch. It gives up if a
     /// stream is destroyed or being captured.
-    fn end_epoch(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        requesting: Stream,
-    ) -> DeviceResult<()> {
+    fn end_epoch(&mut self, heap: &mut Heap, driver: &Driver, requesting: Stream) -> DeviceResult {
         let pool = &heap.pools[PoolSlot::DEFAULT];
         let arenas = pool.arenas(SizeClass::Small).chain(pool.arenas(SizeClass::Large));
         for stream in Vec::from_iter(arenas.map(|arena| heap.pools[arena].stream)) {
@@ -133,7 +123,7 @@ impl Aliases {
     }
 
     /// Says whether the last epoch's work has just been found finished.
-    fn poll_epoch(&mut self, heap: &mut Heap, driver: &mut Driver<'_>) -> DeviceResult<bool> {
+    fn poll_epoch(&mut self, heap: &mut Heap, driver: &Driver) -> DeviceResult<bool> {
         while let Some(&event) = self.epoch_ends.last()
             && driver.device()?.query_event(event)?
         {
@@ -147,7 +137,7 @@ impl Aliases {
         Ok(false)
     }
 
-    fn wait_for_device(&mut self, heap: &mut Heap, driver: &mut Driver<'_>) -> DeviceResult<()> {
+    fn wait_for_device(&mut self, heap: &mut Heap, driver: &Driver) -> DeviceResult {
         heap.accounting.stats.num_sync_all_streams += 1;
         driver.device()?.synchronize_device()?;
         self.put_back_events(heap);

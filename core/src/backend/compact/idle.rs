@@ -42,7 +42,7 @@ impl IdlePages {
     /// so does any page for a private pool.
     pub fn find(
         heap: &Heap,
-        driver: &Driver<'_>,
+        driver: &Driver,
         aliases: &Aliases,
         params: &AllocParams,
         page_bytes: u64,

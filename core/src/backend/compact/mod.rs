@@ -28,7 +28,7 @@ use moves::{MoveError, Plan};
 use near_limit::NearLimit;
 use slack::Slack;
 
-use super::growth::{self, GrowError, Growth};
+use super::growth::{self, Attempt, GrowError};
 use super::native::Native;
 use super::page_size::{CachedSizes, DeviceSizes, USUAL_PAGE_BYTES};
 use super::{Policy, flush, retry};
@@ -80,7 +80,7 @@ impl Compact {
     fn make_block(
         &mut self,
         heap: &mut Heap,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         params: &AllocParams,
     ) -> Result<BlockId, GrowError> {
         let sizes = self.sizes.get(driver)?;
@@ -105,7 +105,7 @@ impl Compact {
     fn fill_cheapest_window(
         &mut self,
         heap: &mut Heap,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         params: &AllocParams,
         page_bytes: u64,
         new_range: &mut Option<BlockId>,
@@ -154,7 +154,7 @@ impl Compact {
     fn move_pages(
         &mut self,
         heap: &mut Heap,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         params: &AllocParams,
         plan: &Plan,
     ) -> Result<Option<BlockId>, MoveError> {
@@ -168,9 +168,9 @@ impl Compact {
     fn release_other_sizes(
         &mut self,
         heap: &mut Heap,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         page_bytes: u64,
-    ) -> DeviceResult<()> {
+    ) -> DeviceResult {
         let is_other =
             |&id: &BlockId| heap.range_of(id).1 != page_bytes && heap.whole_pages(id).is_some();
         let others: Vec<_> = idle::free_blocks(heap, page_bytes / 2).filter(is_other).collect();
@@ -199,7 +199,7 @@ impl Policy for Compact {
     fn place(
         &mut self,
         heap: &mut Heap,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         params: &AllocParams,
     ) -> DeviceResult<Option<BlockId>> {
         if !self.places(heap, params)
@@ -235,12 +235,7 @@ impl Policy for Compact {
         !is_plain(heap, params) || Native::PLAIN.should_split(heap, params, id)
     }
 
-    fn grow(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        params: &AllocParams,
-    ) -> DeviceResult<Growth> {
+    fn grow(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt {
         if is_plain(heap, params) {
             return { Native::PLAIN }.grow(heap, driver, params);
         }
@@ -255,24 +250,14 @@ impl Policy for Compact {
         params.rounded_bytes.next_multiple_of(self.sizes.largest_page_bytes(&heap.settings))
     }
 
-    fn obtain(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        params: &AllocParams,
-    ) -> DeviceResult<Growth> {
+    fn obtain(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt {
         retry::obtain(self, heap, driver, params, |compact, heap| {
             let needed_bytes = heap.accounting.active_bytes() + params.rounded_bytes;
             compact.has_met_pressure |= needed_bytes <= compact.bound_bytes(heap);
         })
     }
 
-    fn release(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        free: &[BlockId],
-    ) -> DeviceResult<()> {
+    fn release(&mut self, heap: &mut Heap, driver: &Driver, free: &[BlockId]) -> DeviceResult {
         // A page's memory returns to the device only once all its aliases are unmapped too.
         heap.release_blocks(driver, free, Heap::release_segment, |heap| {
             self.aliases.release_all(heap);
@@ -280,7 +265,7 @@ impl Policy for Compact {
         })
     }
 
-    fn flush(&mut self, heap: &mut Heap, driver: &mut Driver<'_>) -> DeviceResult<()> {
+    fn flush(&mut self, heap: &mut Heap, driver: &Driver) -> DeviceResult {
         self.slack = Slack::default();
         let released = flush::release_default_pool(self, heap, driver);
         released.and(flush::release_retired_pools(self, heap, driver))
@@ -291,7 +276,7 @@ impl Policy for Compact {
         heap.release_spare_events();
     }
 
-    fn tear_down(&mut self, heap: &mut Heap, driver: &mut Driver<'_>) {
+    fn tear_down(&mut self, heap: &mut Heap, driver: &Driver) {
         self.release_spares(heap);
         let is_idle = heap.wait_for_teardown(driver, false);
         if is_idle {

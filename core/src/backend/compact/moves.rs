@@ -92,7 +92,7 @@ impl Plan {
     pub fn execute(
         &self,
         heap: &mut Heap,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         aliases: &mut Aliases,
         params: &AllocParams,
     ) -> Result<Option<BlockId>, MoveError> {
@@ -131,7 +131,7 @@ impl Plan {
     fn wait_for_owners(
         &self,
         heap: &mut Heap,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         params: &AllocParams,
     ) -> Result<(), MoveError> {
         let is_private = params.pool != PoolSlot::DEFAULT;
@@ -164,7 +164,7 @@ impl Plan {
     }
 
     /// Returns each move's page, mapped at its slot. A failure undoes the calls that succeeded.
-    fn map(&self, heap: &mut Heap, driver: &mut Driver<'_>) -> DeviceResult<Vec<PhysicalHandle>> {
+    fn map(&self, heap: &mut Heap, driver: &Driver) -> DeviceResult<Vec<PhysicalHandle>> {
         let size_bytes = self.idle.page_bytes;
         let (mut handles, mut mapped) = (Vec::with_capacity(self.moves.len()), Vec::new());
         let mut calls = || {

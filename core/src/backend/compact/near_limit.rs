@@ -71,7 +71,7 @@ impl NearLimit {
 
     /// Asks the driver for its free memory each time that we have grown by a sixteenth, which is a
     /// few dozen times in a job. A reading that fails is tried again at the next move.
-    pub fn measure_available(&mut self, heap: &Heap, driver: &mut Driver<'_>) {
+    pub fn measure_available(&mut self, heap: &Heap, driver: &Driver) {
         let committed_bytes = heap.committed_bytes();
         if committed_bytes > self.measured_at_bytes + self.measured_at_bytes / 16
             && let Ok(memory) = driver.device().and_then(|api| api.memory_info())

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use super::Policy;
-use super::growth::{self, GrowError, Growth};
+use super::growth::{self, Attempt, GrowError};
 use super::native::{Native, flush_as_pytorch, obtain_as_pytorch};
 use crate::SizeClass;
 use crate::device::{self, DeviceResult};
@@ -35,9 +35,9 @@ impl DriverPool {
     fn grow_from_pool(
         &mut self,
         heap: &mut Heap,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         params: &AllocParams,
-    ) -> DeviceResult<Growth> {
+    ) -> Attempt {
         growth::make_room(heap, driver, false)?;
         growth::outcome(self.add_segment(heap, driver, params), params.rounded_bytes)
     }
@@ -45,7 +45,7 @@ impl DriverPool {
     fn add_segment(
         &mut self,
         heap: &mut Heap,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         params: &AllocParams,
     ) -> Result<BlockId, GrowError> {
         let size_bytes = params.rounded_bytes;
@@ -77,7 +77,7 @@ impl DriverPool {
     }
 
     /// The driver's pool gives up a block only once its queued free has run, so this waits first.
-    fn trim(&mut self, heap: &mut Heap, driver: &mut Driver<'_>) -> DeviceResult<()> {
+    fn trim(&mut self, heap: &mut Heap, driver: &Driver) -> DeviceResult {
         let Some(pool) = self.handle else { return Ok(()) };
         heap.flush_release_queue(driver)?;
         driver.device()?.synchronize_device()?;
@@ -106,12 +106,7 @@ impl Policy for DriverPool {
         self.native.should_split(heap, params, id)
     }
 
-    fn grow(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        params: &AllocParams,
-    ) -> DeviceResult<Growth> {
+    fn grow(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt {
         self.native.grow(heap, driver, params)
     }
 
@@ -119,12 +114,7 @@ impl Policy for DriverPool {
         self.native.most_growth_bytes(heap, params)
     }
 
-    fn obtain(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        params: &AllocParams,
-    ) -> DeviceResult<Growth> {
+    fn obtain(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt {
         let capture = match params.pool {
             PoolSlot::DEFAULT => driver.device().and_then(|api| api.capture_status(params.stream)),
             _ => return obtain_as_pytorch(self, heap, driver, params, Self::grow),
@@ -136,12 +126,7 @@ impl Policy for DriverPool {
         }
     }
 
-    fn release(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        free: &[BlockId],
-    ) -> DeviceResult<()> {
+    fn release(&mut self, heap: &mut Heap, driver: &Driver, free: &[BlockId]) -> DeviceResult {
         let release_segment = |heap: &mut Heap, id| {
             self.queue_segment(heap, id);
             heap.release_segment(id);
@@ -149,11 +134,11 @@ impl Policy for DriverPool {
         heap.release_blocks(driver, free, release_segment, |_| {})
     }
 
-    fn flush(&mut self, heap: &mut Heap, driver: &mut Driver<'_>) -> DeviceResult<()> {
+    fn flush(&mut self, heap: &mut Heap, driver: &Driver) -> DeviceResult {
         flush_as_pytorch(self, heap, driver).and(self.trim(heap, driver))
     }
 
-    fn tear_down(&mut self, heap: &mut Heap, driver: &mut Driver<'_>) {
+    fn tear_down(&mut self, heap: &mut Heap, driver: &Driver) {
         let is_idle = heap.wait_for_teardown(driver, self.handle.is_some());
         heap.release_all_segments(is_idle, |heap, first| self.queue_segment(heap, first));
         if let Some(pool) = self.handle.take() {

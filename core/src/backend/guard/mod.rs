@@ -10,7 +10,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::growth::{self, GrowError, Growth};
+use super::growth::{self, Attempt, GrowError};
 use super::native::Native;
 use super::page_size::CachedSizes;
 use super::{Policy, flush, retry};
@@ -45,7 +45,7 @@ impl Guard {
     fn add_segment(
         &mut self,
         heap: &mut Heap,
-        driver: &mut Driver<'_>,
+        driver: &Driver,
         params: &AllocParams,
     ) -> Result<BlockId, GrowError> {
         let page_bytes = self.sizes.get(driver)?.granularity_bytes;
@@ -114,12 +114,7 @@ impl Policy for Guard {
         heap.has_custom_source(params) && Native::PLAIN.should_split(heap, params, id)
     }
 
-    fn grow(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        params: &AllocParams,
-    ) -> DeviceResult<Growth> {
+    fn grow(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt {
         if heap.has_custom_source(params) {
             return { Native::PLAIN }.grow(heap, driver, params);
         }
@@ -134,21 +129,11 @@ impl Policy for Guard {
         params.rounded_bytes.next_multiple_of(self.sizes.largest_page_bytes(&heap.settings))
     }
 
-    fn obtain(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        params: &AllocParams,
-    ) -> DeviceResult<Growth> {
+    fn obtain(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt {
         retry::obtain(self, heap, driver, params, |_, _| {})
     }
 
-    fn release(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        free: &[BlockId],
-    ) -> DeviceResult<()> {
+    fn release(&mut self, heap: &mut Heap, driver: &Driver, free: &[BlockId]) -> DeviceResult {
         if !free.is_empty() {
             // Unmapping does not wait for work.
             driver.device()?.synchronize_device()?;
@@ -161,16 +146,11 @@ impl Policy for Guard {
     }
 
     /// Blocks that were freed during a capture are still cached, and go with this one.
-    fn release_uncached(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        _id: BlockId,
-    ) -> DeviceResult<()> {
+    fn release_uncached(&mut self, heap: &mut Heap, driver: &Driver, _id: BlockId) -> DeviceResult {
         flush::release_pool(self, heap, driver, PoolSlot::DEFAULT, flush::PRIVATE_ORDER)
     }
 
-    fn flush(&mut self, heap: &mut Heap, driver: &mut Driver<'_>) -> DeviceResult<()> {
+    fn flush(&mut self, heap: &mut Heap, driver: &Driver) -> DeviceResult {
         let released = flush::release_default_pool(self, heap, driver);
         released.and(flush::release_retired_pools(self, heap, driver))
     }
@@ -180,7 +160,7 @@ impl Policy for Guard {
         self.shorten_quarantine(heap, 0);
     }
 
-    fn tear_down(&mut self, heap: &mut Heap, driver: &mut Driver<'_>) {
+    fn tear_down(&mut self, heap: &mut Heap, driver: &Driver) {
         let is_idle = heap.wait_for_teardown(driver, true);
         heap.release_all_segments(is_idle, |heap, first| self.queue_segment(heap, first));
         self.shorten_quarantine(heap, 0);

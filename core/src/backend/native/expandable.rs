@@ -5,11 +5,7 @@ use crate::driver::Driver;
 use crate::heap::{AllocParams, BlockId, Heap, State};
 
 /// Maps pages until a free block fits. After a failure, earlier mappings stay.
-pub fn grow(
-    heap: &mut Heap,
-    driver: &mut Driver<'_>,
-    params: &AllocParams,
-) -> DeviceResult<BlockId> {
+pub fn grow(heap: &mut Heap, driver: &Driver, params: &AllocParams) -> DeviceResult<BlockId> {
     let mut id = match find_room(heap, params) {
         Some(id) => id,
         None => heap.reserve_range(driver, params, heap.settings.page_bytes(params.class))?,
@@ -20,7 +16,7 @@ pub fn grow(
         return Err(DeviceError::OutOfMemory);
     }
     // Maps enough of an unmapped block's low end to cover a size, or all of it.
-    let mut map = |heap: &mut Heap, id: BlockId, size_bytes: u64| {
+    let map = |heap: &mut Heap, id: BlockId, size_bytes: u64| {
         let (block, (_, page_bytes)) = (heap.blocks[id], heap.range_of(id));
         let size_bytes = size_bytes.min(block.size_bytes).next_multiple_of(page_bytes);
         heap.map_within(driver, id, block.address..block.address + size_bytes, params.tag)

@@ -8,7 +8,7 @@ mod expandable;
 mod release;
 mod search;
 
-use super::growth::{self, Growth};
+use super::growth::{self, Attempt};
 use super::{Policy, flush, retry};
 use crate::device::DeviceResult;
 use crate::driver::Driver;
@@ -51,12 +51,7 @@ impl Policy for Native {
         self.expands_in(heap, params, heap.arena_of(id).pool) | search::splits(heap, params, id)
     }
 
-    fn grow(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        params: &AllocParams,
-    ) -> DeviceResult<Growth> {
+    fn grow(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt {
         let expands = self.expands(heap, params);
         growth::make_room(heap, driver, expands)?;
         // Like PyTorch, test the size of a plain segment even when pages will be mapped instead.
@@ -75,29 +70,19 @@ impl Policy for Native {
         heap.settings.segment_bytes(params.rounded_bytes).max(mapped_bytes)
     }
 
-    fn obtain(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        params: &AllocParams,
-    ) -> DeviceResult<Growth> {
+    fn obtain(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt {
         obtain_as_pytorch(self, heap, driver, params, Self::grow)
     }
 
-    fn release(
-        &mut self,
-        heap: &mut Heap,
-        driver: &mut Driver<'_>,
-        free: &[BlockId],
-    ) -> DeviceResult<()> {
+    fn release(&mut self, heap: &mut Heap, driver: &Driver, free: &[BlockId]) -> DeviceResult {
         heap.release_blocks(driver, free, Heap::release_segment, |_| {})
     }
 
-    fn flush(&mut self, heap: &mut Heap, driver: &mut Driver<'_>) -> DeviceResult<()> {
+    fn flush(&mut self, heap: &mut Heap, driver: &Driver) -> DeviceResult {
         flush_as_pytorch(self, heap, driver)
     }
 
-    fn tear_down(&mut self, heap: &mut Heap, driver: &mut Driver<'_>) {
+    fn tear_down(&mut self, heap: &mut Heap, driver: &Driver) {
         heap.release_all_segments(heap.wait_for_teardown(driver, false), |_, _| {});
     }
 
@@ -112,10 +97,10 @@ impl Policy for Native {
 pub fn obtain_as_pytorch<B: Policy>(
     backend: &mut B,
     heap: &mut Heap,
-    driver: &mut Driver<'_>,
+    driver: &Driver,
     params: &AllocParams,
-    grow: fn(&mut B, &mut Heap, &mut Driver<'_>, &AllocParams) -> DeviceResult<Growth>,
-) -> DeviceResult<Growth> {
+    grow: fn(&mut B, &mut Heap, &Driver, &AllocParams) -> Attempt,
+) -> Attempt {
     release::collect_garbage(backend, heap, driver)?;
     let mut growth = grow(backend, heap, driver, params)?;
     if heap.rules.borrows_before_flushing {
@@ -141,8 +126,8 @@ pub fn obtain_as_pytorch<B: Policy>(
 pub fn flush_as_pytorch(
     backend: &mut impl Policy,
     heap: &mut Heap,
-    driver: &mut Driver<'_>,
-) -> DeviceResult<()> {
+    driver: &Driver,
+) -> DeviceResult {
     let released = match heap.pools.has_open_scope() {
         true => Ok(()),
         false => flush::release_default_pool(backend, heap, driver),

@@ -11,8 +11,8 @@ use crate::heap::{AllocParams, BlockId, Heap, PoolSlot};
 pub fn collect_garbage(
     backend: &mut impl Policy,
     heap: &mut Heap,
-    driver: &mut Driver<'_>,
-) -> DeviceResult<()> {
+    driver: &Driver,
+) -> DeviceResult {
     let threshold = heap.collection_threshold().filter(|_| !heap.pools.is_capturing());
     let Some(threshold) = threshold else { return Ok(()) };
     let mut idle = heap.free_blocks(PoolSlot::DEFAULT, SizeClass::Large);
@@ -34,7 +34,7 @@ pub fn collect_garbage(
 pub fn release_oversize(
     backend: &mut impl Policy,
     heap: &mut Heap,
-    driver: &mut Driver<'_>,
+    driver: &Driver,
     params: &AllocParams,
 ) -> DeviceResult<bool> {
     let may_release = !heap.pools[params.pool].serves_graphs && !heap.pools.is_capturing();
