@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use vramsim_conformance::{Device, Status, Suite};
 use vramsim_sim::SimDevice;
-use vramsim_sim::device::SimDeviceBuilder;
+use vramsim_sim::SimDeviceBuilder;
 
 fn machine() -> SimDeviceBuilder {
     SimDevice::builder().devices([80 << 30; 2]).os_threads(true)

@@ -68,7 +68,7 @@ fn describe_failure(scenario: &Scenario, backend: &str) -> Option<String> {
         Some(finding) => (finding.violation.to_string(), finding.scenario),
         None => (format!("{:?}", report.verdict), scenario.clone()),
     };
-    Some(format!("{cause}\nSave this as FILE, and reproduce with: vramsim run FILE\n\n{program}"))
+    Some(format!("{cause}\nSave this as FILE, and reproduce with: vramsim scenario FILE\n\n{program}"))
 }
 
 /// Draws an operation with this verb, taking only as many bytes as its operands need.

@@ -9,7 +9,7 @@ use vramsim_core::{
 };
 
 use super::program::{Layout, Program, Slot, Step, Work};
-use vramsim_sim::device::{Progress, SimDevice, SimDeviceBuilder};
+use vramsim_sim::{Progress, SimDevice, SimDeviceBuilder};
 
 /// Where the recorded device's memory is simulated, whatever its index was.
 pub(super) const DEVICE: DeviceId = DeviceId(0);

@@ -9,7 +9,7 @@ use vramsim_traces::TraceEvent;
 use super::program::{Entry, Program, Step};
 use super::recording::MAX_DEVICE_BYTES;
 use super::runner::{DEVICE, DriverAnswer, Runner};
-use vramsim_sim::device::{Call, SimDevice};
+use vramsim_sim::{Call, SimDevice};
 
 /// What each call costs on an H100, in nanoseconds. Granting access is paid for each handle, so it
 /// is counted with the mapping. Freeing a segment also waits for the GPU, which is not counted.

@@ -1,7 +1,14 @@
 //! A deterministic simulated GPU, and the tools that drive the allocator on it.
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Run an allocator with no GPU | [`SimDevice`] |
+//! | Read a scenario, and run it under the checker | [`scenario::Scenario`], [`run::run`] |
+//! | Search seeded programs for bugs | [`simulate::simulate`] |
+//! | Check another allocator, or plant a bug in ours | [`subject::Subject`], [`subject::tampered`] |
 
-pub mod check;
-pub mod device;
+mod check;
+mod device;
 mod digest;
 mod named;
 pub mod run;
@@ -9,4 +16,7 @@ pub mod scenario;
 pub mod simulate;
 pub mod subject;
 
-pub use device::SimDevice;
+pub use check::{Path, Paths, Rule, Violation, Watched};
+pub use device::{
+    Call, Fault, FaultPause, ILLEGAL_ADDRESS, Progress, Resources, SimDevice, SimDeviceBuilder,
+};

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use vramsim_core::{Backend, Settings};
-use vramsim_sim::check::Path;
+use vramsim_sim::Path;
 use vramsim_sim::simulate::{Bug, Plan, Shard, Summary, simulate};
 use vramsim_sim::subject::shipped;
 

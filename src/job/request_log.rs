@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use vramsim_core::{Action, Allocator, Bytes, DeviceId, Error, Request, Result, Settings};
-use vramsim_sim::device::SimDevice;
+use vramsim_sim::SimDevice;
 use vramsim_traces::{Note, Recorder, Snapshot, TraceEvent};
 
 use super::Cut;

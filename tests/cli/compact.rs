@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use vramsim_core::{Allocator, Block, DeviceId, Error, OutOfMemory, Settings, Stream};
-use vramsim_sim::device::SimDevice;
+use vramsim_sim::SimDevice;
 use vramsim_traces::{DetailsId, Note, Recorder, Snapshot};
 
 use crate::metadata::{add_notes, text};

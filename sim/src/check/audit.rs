@@ -9,9 +9,9 @@ use super::{Checker, Path, Rule};
 impl Checker {
     pub(super) fn check_stats(&mut self, device: DeviceId, stats: &Stats) {
         let held_bytes = self.memory.committed_bytes(device);
-        let books = &mut self.devices[device.0 as usize];
+        let state = &mut self.devices[device.0 as usize];
         let now = |family: &Family| family.all.current;
-        books.last_stats = Listed {
+        state.last_stats = Listed {
             reserved_bytes: now(&stats.reserved_bytes),
             active: now(&stats.active),
             active_bytes: now(&stats.active_bytes),
@@ -21,16 +21,16 @@ impl Checker {
         let claimed_bytes = now(&stats.reserved_bytes) + stats.unreturned_bytes;
         let peak_bytes = stats.allocated_bytes.all.peak;
         let truths = [
-            ("allocation", now(&stats.allocation), books.block_count),
-            ("allocated_bytes", now(&stats.allocated_bytes), books.allocated_bytes),
+            ("allocation", now(&stats.allocation), state.block_count),
+            ("allocated_bytes", now(&stats.allocated_bytes), state.allocated_bytes),
             // A call that fails or restores can hold a block that the program never sees.
-            ("the peak of allocated_bytes", peak_bytes, peak_bytes.max(books.peak_bytes)),
-            ("num_ooms", stats.num_ooms, books.ooms),
+            ("the peak of allocated_bytes", peak_bytes, peak_bytes.max(state.peak_bytes)),
+            ("num_ooms", stats.num_ooms, state.ooms),
             (
                 "reserved_bytes plus unreturned_bytes",
                 claimed_bytes,
                 // A driver pool may hold more than it has handed out.
-                if books.has_driver_pools { claimed_bytes.max(held_bytes) } else { held_bytes },
+                if state.has_driver_pools { claimed_bytes.max(held_bytes) } else { held_bytes },
             ),
         ];
         self.paths.reach_if(stats.unreturned_bytes > 0, Path::MemoryUnreturned);
@@ -69,14 +69,14 @@ impl Checker {
                 }
             }
         }
-        let books = &self.devices[device.0 as usize];
-        let said = books.last_stats;
-        if books.has_driver_pools {
+        let state = &self.devices[device.0 as usize];
+        let said = state.last_stats;
+        if state.has_driver_pools {
             // No segment lists a driver pool's idle memory.
             listed.reserved_bytes = listed.reserved_bytes.max(said.reserved_bytes);
         }
         let truths = [
-            ("the number of listed blocks", allocated, books.block_count),
+            ("the number of listed blocks", allocated, state.block_count),
             ("active", said.active, listed.active),
             ("active_bytes", said.active_bytes, listed.active_bytes),
             ("requested_bytes", said.requested_bytes, listed.requested_bytes),
@@ -113,7 +113,7 @@ impl Checker {
 
     /// Checks an allocator whose cache was emptied with nothing held and no faults.
     pub(crate) fn check_emptied(&mut self) {
-        for device in self.device_ids().filter(|_| self.is_whole()).collect::<Vec<_>>() {
+        for device in self.device_ids().filter(|_| self.all_devices_work()).collect::<Vec<_>>() {
             let reserved_bytes = self.devices[device.0 as usize].last_stats.reserved_bytes;
             let kept = Bytes(self.held_bytes(device).max(reserved_bytes));
             if kept.0 > 0 {

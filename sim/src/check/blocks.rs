@@ -1,11 +1,11 @@
-//! A block's life: handed out, used, freed, and its memory reused or released.
+//! What happens to a block: it is handed out, used, freed, and its memory reused or released.
 
 use smallvec::SmallVec;
 use vramsim_core::{DeviceId, DeviceStream, PoolId};
 
 use super::memory::{Piece, Pieces};
-use super::order::{LaneId, Stamp, Stamps};
-use super::tenancy::Tenant;
+use super::order::{QueueId, Stamp, Stamps};
+use super::owners::Owner;
 use super::{Checker, Path, Rule, Violation};
 
 const ALIGNMENT_BYTES: u64 = 512;
@@ -31,14 +31,14 @@ pub(super) struct Grant {
 pub(super) struct Live {
     pub id: BlockId,
     pub grant: Grant,
-    pub lane: LaneId,
+    pub queue: QueueId,
     pub pieces: Pieces,
     /// The unfinished work of the memory's last owners, which the block's own stream follows.
     pub inherited: Stamps,
     pub uses: Stamps,
     /// The recorded streams, each with whether a record was made outside a capture. One that was
     /// made inside speaks only for captured work.
-    recorded: SmallVec<[(LaneId, bool); 2]>,
+    recorded: SmallVec<[(QueueId, bool); 2]>,
 }
 
 impl Checker {
@@ -60,7 +60,7 @@ impl Checker {
         self.blocks.values().map(|block| block.id)
     }
 
-    pub(super) fn hand_out(&mut self, grant: Grant) -> BlockId {
+    pub(super) fn add_block(&mut self, grant: Grant) -> BlockId {
         let Grant { stream, address, size_bytes, requested_bytes, .. } = grant;
         self.last_serial += 1;
         let id = BlockId { device: stream.device, address, serial: self.last_serial };
@@ -75,66 +75,68 @@ impl Checker {
             Pieces::new()
         });
         // A restored block's stream may be gone, and its handle be another device's by now.
-        let own = self.order.lane(stream);
-        let lane = match self.order.lanes[own].stream == stream {
+        let own = self.order.queue(stream);
+        let queue = match self.order.queues[own].stream == stream {
             true => own,
-            false => self.order.lanes.iter().rposition(|lane| lane.stream == stream).unwrap_or(own),
+            false => {
+                self.order.queues.iter().rposition(|queue| queue.stream == stream).unwrap_or(own)
+            }
         };
         let (inherited, uses, recorded) = Default::default();
-        let mut block = Live { id, grant, lane, pieces, inherited, uses, recorded };
+        let mut block = Live { id, grant, queue, pieces, inherited, uses, recorded };
         for piece in block.pieces.clone() {
-            self.move_in(&mut block, piece);
+            self.take_piece(&mut block, piece);
         }
         self.keep_out_of_graphs(&block);
         self.devices[id.device.0 as usize].count_in(&grant);
         self.blocks.insert(address, block);
-        self.note_captured_use(id, lane, true);
+        self.note_captured_use(id, queue, true);
         id
     }
 
-    fn move_in(&mut self, block: &mut Live, piece: Piece) {
+    fn take_piece(&mut self, block: &mut Live, piece: Piece) {
         let address = block.id.address;
-        for (_, tenant) in self.tenancy.evict(piece) {
-            let stamps = match tenant {
-                Tenant::Departed(stamps) => stamps,
-                Tenant::Block(other) => {
+        for (_, owner) in self.owners.remove(piece) {
+            let stamps = match owner {
+                Owner::Freed(stamps) => stamps,
+                Owner::Block(other) => {
                     let message = format!("the blocks at {address:#x} and {other:#x} share memory");
                     self.report(Rule::Overlap, message);
                     continue;
                 }
             };
             for stamp in stamps.iter() {
-                if !self.order.precedes(stamp, block.lane) {
+                if !self.order.precedes(stamp, block.queue) {
                     let work = self.order.describe(stamp);
                     let message = format!("{address:#x} was handed out while {work} may use it");
                     self.report(Rule::EarlyReuse, message);
                 } else if !self.order.is_finished(stamp) {
-                    let is_join = stamp.is_captured() && stamp.lane() != block.lane;
+                    let is_join = stamp.is_captured() && stamp.queue() != block.queue;
                     self.paths.reach_if(is_join, Path::ReuseAfterJoinInCapture);
                     self.paths.reach_if(!stamp.is_captured(), Path::ReuseInStreamOrder);
                     block.inherited.add(stamp);
                 }
             }
         }
-        self.tenancy.insert(piece, Tenant::Block(address));
+        self.owners.insert(piece, Owner::Block(address));
     }
 
     pub(super) fn note_record(&mut self, id: BlockId, user: DeviceStream) {
-        let lane = self.order.lane(user);
-        let is_outside_capture = self.order.lanes[lane].capture.is_none();
+        let queue = self.order.queue(user);
+        let is_outside_capture = self.order.queues[queue].capture.is_none();
         self.paths.reach_if(user.device != id.device, Path::RecordAcrossDevices);
         let Some(block) = self.blocks.get_mut(&id.address) else { return };
-        if !block.recorded.contains(&(lane, is_outside_capture)) {
-            block.recorded.push((lane, is_outside_capture));
+        if !block.recorded.contains(&(queue, is_outside_capture)) {
+            block.recorded.push((queue, is_outside_capture));
         }
     }
 
     /// Whether the allocator must respect a use, because it was told or stream order implies it.
     fn is_declared(&self, block: &Live, stamp: Stamp) -> bool {
-        let is_recorded = |&(lane, is_outside_capture): &(LaneId, bool)| {
-            lane == stamp.lane() && (is_outside_capture || stamp.is_captured())
+        let is_recorded = |&(queue, is_outside_capture): &(QueueId, bool)| {
+            queue == stamp.queue() && (is_outside_capture || stamp.is_captured())
         };
-        self.order.precedes(stamp, block.lane) || block.recorded.iter().any(is_recorded)
+        self.order.precedes(stamp, block.queue) || block.recorded.iter().any(is_recorded)
     }
 
     /// The caller's bug, if the block were freed now, with the stream that it concerns.
@@ -143,43 +145,44 @@ impl Checker {
         let stamp = block.uses.iter().find(|&stamp| !self.is_declared(block, stamp))?;
         let (address, work) = (id.address, self.order.describe(stamp));
         let message = format!("the block at {address:#x} was freed while {work} may use it");
-        let user = self.order.lanes[stamp.lane()].stream;
+        let user = self.order.queues[stamp.queue()].stream;
         Some((Violation::new(Rule::MissingRecordStream, message), user))
     }
 
-    /// Frees a block in the books. The allocator is held only to what it was told.
-    pub(super) fn retire(&mut self, id: BlockId) {
+    /// Notes that a block is freed. The allocator is held only to what it was told.
+    pub(super) fn remove_block(&mut self, id: BlockId) {
         self.violations.extend(self.free_hazard(id).map(|(violation, _)| violation));
         let Some(block) = self.blocks.remove(&id.address) else { return };
         let recorded = block.recorded.iter().filter(|&&(_, is_outside)| is_outside);
-        let lanes = recorded.map(|&(lane, _)| lane).chain([block.lane]);
+        let queues = recorded.map(|&(queue, _)| queue).chain([block.queue]);
         let declared = block.uses.iter().filter(|&stamp| self.is_declared(&block, stamp));
-        let work = lanes.map(|lane| self.order.queue_end(lane)).chain(declared);
+        let work = queues.map(|queue| self.order.queue_end(queue)).chain(declared);
         let mut stamps = Stamps::default();
         stamps.extend(work.chain(block.inherited.iter()).filter(|&s| !self.order.is_finished(s)));
         for &piece in &block.pieces {
-            self.tenancy.evict(piece);
+            self.owners.remove(piece);
             if !stamps.is_empty() {
-                self.tenancy.insert(piece, Tenant::Departed(stamps.clone()));
+                self.owners.insert(piece, Owner::Freed(stamps.clone()));
             }
         }
-        let is_orphaned = block.recorded.iter().any(|&(on, _)| self.order.lanes[on].is_destroyed);
-        self.paths.reach_if(is_orphaned, Path::RecordedStreamDestroyed);
+        let has_destroyed_user =
+            block.recorded.iter().any(|&(on, _)| self.order.queues[on].is_destroyed);
+        self.paths.reach_if(has_destroyed_user, Path::RecordedStreamDestroyed);
         self.devices[id.device.0 as usize].count_out(&block.grant);
     }
 
     /// Frees a block that the program gives up on without telling the allocator, which then owes
     /// nothing to the work on other streams.
-    pub(crate) fn forfeit(&mut self, id: BlockId) {
-        self.excuse_uses(id);
+    pub(crate) fn free_unreported(&mut self, id: BlockId) {
+        self.forget_uses(id);
         if let Some(block) = self.blocks.get_mut(&id.address) {
             block.recorded.clear();
         }
-        self.retire(id);
+        self.remove_block(id);
     }
 
     /// Keeps a coming free from being blamed on the caller.
-    pub(crate) fn excuse_uses(&mut self, id: BlockId) {
+    pub(crate) fn forget_uses(&mut self, id: BlockId) {
         if let Some(block) = self.blocks.get_mut(&id.address).filter(|block| block.id == id) {
             block.uses = Stamps::default();
         }
@@ -192,7 +195,7 @@ impl Checker {
         end_offset_bytes: u64,
         user: DeviceStream,
     ) -> Option<Violation> {
-        let (address, lane) = (id.address, self.order.lane(user));
+        let (address, queue) = (id.address, self.order.queue(user));
         let Some(block) = self.live(id) else {
             let message = format!("a kernel uses the freed block at {address:#x}");
             return Some(Violation::new(Rule::UseAfterFree, message));
@@ -211,46 +214,46 @@ impl Checker {
             );
             return Some(Violation::new(Rule::OutOfBounds, message));
         }
-        self.first_use_hazard(block, lane)
+        self.first_use_hazard(block, queue)
     }
 
-    pub(super) fn first_use_hazard(&self, block: &Live, lane: LaneId) -> Option<Violation> {
+    pub(super) fn first_use_hazard(&self, block: &Live, queue: QueueId) -> Option<Violation> {
         // Queued work matters to a graph only when it is launched.
-        let is_captured = self.order.lanes[lane].capture.is_some();
+        let is_captured = self.order.queues[queue].capture.is_some();
         let mut earlier = block.inherited.iter().filter(|s| s.is_captured() == is_captured);
-        let work = self.order.describe(earlier.find(|&stamp| !self.order.precedes(stamp, lane))?);
+        let work = self.order.describe(earlier.find(|&stamp| !self.order.precedes(stamp, queue))?);
         let message = format!("the block at {:#x} is used before earlier {work}", block.id.address);
         Some(Violation::new(Rule::MissingWait, message))
     }
 
     /// Notes a kernel that was just launched on a block.
     pub(crate) fn note_access(&mut self, id: BlockId, user: DeviceStream) {
-        let lane = self.order.lane(user);
-        let stamp = self.order.submit(lane);
+        let queue = self.order.queue(user);
+        let stamp = self.order.submit(queue);
         // A graph cannot be launched once a block outside its pool is freed, so only reuse within
         // the pool has to respect captured work.
-        if (!stamp.is_captured() || self.note_captured_use(id, lane, false))
+        if (!stamp.is_captured() || self.note_captured_use(id, queue, false))
             && let Some(block) = self.blocks.get_mut(&id.address).filter(|block| block.id == id)
         {
             block.uses.add(stamp);
         }
     }
 
-    /// Checks addresses that stop being valid: at once, or after the work on a lane.
-    pub(super) fn check_release(&mut self, piece: Piece, after: Option<LaneId>) {
-        for (held, tenant) in self.tenancy.evict(piece) {
+    /// Checks addresses that stop being valid: at once, or after the work on a queue.
+    pub(super) fn check_release(&mut self, piece: Piece, after: Option<QueueId>) {
+        for (held, owner) in self.owners.remove(piece) {
             let address = held.address;
-            match tenant {
-                // The same page stays mapped at the tenant's own address.
-                _ if !held.shares_mapping_with(piece) => self.tenancy.insert(held, tenant),
-                Tenant::Block(block) => {
+            match owner {
+                // The same page stays mapped at the owner's own address.
+                _ if !held.shares_mapping_with(piece) => self.owners.insert(held, owner),
+                Owner::Block(block) => {
                     let message =
                         format!("{address:#x} was released under the block at {block:#x}");
                     self.report(Rule::Unmapped, message);
                 }
-                Tenant::Departed(stamps) => {
+                Owner::Freed(stamps) => {
                     let is_safe = |stamp| match after {
-                        Some(lane) => self.order.precedes(stamp, lane),
+                        Some(queue) => self.order.precedes(stamp, queue),
                         None => self.order.is_finished(stamp),
                     };
                     if let Some(stamp) = stamps.iter().find(|&stamp| !is_safe(stamp)) {

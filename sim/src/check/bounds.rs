@@ -39,13 +39,13 @@ impl WorkspaceBounds {
 
 impl Checker {
     fn limit_bytes(&self, device: DeviceId) -> Option<u64> {
-        let books = &self.devices[device.0 as usize];
-        match books.cap {
+        let state = &self.devices[device.0 as usize];
+        match state.cap {
             Cap::None => None,
             Cap::Bytes(limit_bytes) => Some(limit_bytes),
             // An allocator that never asked for the device's size cannot have kept to a share.
             Cap::Fraction(share) => (share < 1.0)
-                .then(|| (share * books.memory.map_or(0, |info| info.total_bytes) as f64) as u64),
+                .then(|| (share * state.memory.map_or(0, |info| info.total_bytes) as f64) as u64),
         }
     }
 
@@ -57,7 +57,7 @@ impl Checker {
             return;
         }
         // PyTorch tests the size of a plain segment, and then maps whole pages.
-        if self.follows_pytorch && excess_bytes < self.window.page_bytes {
+        if self.follows_pytorch && excess_bytes < self.call.page_bytes {
             self.paths.reach(Path::LimitPassedByLessThanAPage);
         } else {
             let (excess, limit) = (Bytes(excess_bytes), Bytes(limit_bytes));
@@ -73,13 +73,13 @@ impl Checker {
         self.used.extend([device]);
         self.digest.add(offer_bytes);
         self.offer = Some(Request::new(offer_bytes, stream).for_purpose(Purpose::Workspace));
-        let books = &self.devices[device.0 as usize];
+        let state = &self.devices[device.0 as usize];
         let held_bytes = self.memory.committed_bytes(device);
-        let free_bytes = books.memory.map_or(0, |info| info.free_bytes);
+        let free_bytes = state.memory.map_or(0, |info| info.free_bytes);
         let room_bytes = free_bytes
             .saturating_sub(self.workspaces.headroom_bytes)
             .min(self.limit_bytes(device).map_or(u64::MAX, |cap| cap.saturating_sub(held_bytes)));
-        let idle_bytes = held_bytes.saturating_sub(books.allocated_bytes);
+        let idle_bytes = held_bytes.saturating_sub(state.allocated_bytes);
         let most_bytes = room_bytes.saturating_add(idle_bytes).min(self.workspaces.largest_bytes);
         if offer_bytes > most_bytes {
             let (offer, most) = (Bytes(offer_bytes), Bytes(most_bytes));

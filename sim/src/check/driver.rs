@@ -7,8 +7,8 @@ use vramsim_core::device::{
 use vramsim_core::{DeviceId, Stream};
 
 use super::memory::{Origin, Token};
-use super::order::{LaneId, Stamps};
-use super::tenancy::Tenant;
+use super::order::{QueueId, Stamps};
+use super::owners::Owner;
 use super::{Checker, Path, Rule};
 use crate::device::Call;
 
@@ -56,16 +56,16 @@ impl Checker {
         result: Result<Seen, &DeviceError>,
     ) {
         self.digest.add(call.map_or(0, |call| 2 + 2 * call as u64) + u64::from(result.is_ok()));
-        self.allocator_calls += u64::from(self.window.is_open);
+        self.allocator_calls += u64::from(self.call.is_open);
         let device = match self.current {
             CurrentDevice::Device(device) => device,
             _ => DeviceId(0),
         };
-        let lane = stream.map(|stream| self.order.lane(device.stream(stream)));
-        match (result, lane) {
+        let queue = stream.map(|stream| self.order.queue(device.stream(stream)));
+        match (result, queue) {
             (Ok(seen), None) => self.see_success(seen, device),
-            (Ok(seen), Some(lane)) => self.see_on_lane(seen, lane),
-            (Err(&error), _) => self.see_failure(call, lane, error),
+            (Ok(seen), Some(queue)) => self.see_on_queue(seen, queue),
+            (Err(&error), _) => self.see_failure(call, queue, error),
         }
     }
 
@@ -79,7 +79,7 @@ impl Checker {
         match seen {
             Seen::Switched(current) => self.see_switch(current),
             Memory(info) => self.devices[device.0 as usize].memory = Some(info),
-            EventMade(event) if self.window.is_open => self.keep(Token::Event(event), device),
+            EventMade(event) if self.call.is_open => self.keep(Token::Event(event), device),
             Seen::EventState(event, true) => self.order.finish_event(event),
             Seen::EventState(_, false) => self.paths.reach(Path::FreeStillPending),
             Seen::EventGone(event) => {
@@ -87,7 +87,7 @@ impl Checker {
                 self.memory.tokens.remove(&Token::Event(event));
             }
             DeviceIdle => self.order.finish_device(device),
-            Seen::StreamMade(stream) => drop(self.order.add_lane(device.stream(stream))),
+            Seen::StreamMade(stream) => drop(self.order.add_queue(device.stream(stream))),
             Seen::RangeMade(address) => self.keep(Token::Addresses(address), device),
             Seen::RangeGone(address) => drop(self.memory.tokens.remove(&Token::Addresses(address))),
             PoolMade(pool) => {
@@ -103,17 +103,17 @@ impl Checker {
         match seen {
             Seen::Allocated(address, size_bytes) => {
                 self.digest.add(address);
-                self.window.has_grown = true;
+                self.call.has_grown = true;
                 self.memory.allocate(device, address, size_bytes, Origin::Plain);
             }
             Seen::PageMade(handle, size_bytes) => {
-                self.window.has_grown = true;
-                self.window.page_bytes = size_bytes;
+                self.call.has_grown = true;
+                self.call.page_bytes = size_bytes;
                 self.memory.create_physical(device, handle, size_bytes);
             }
             Seen::Freed(address) => {
                 if let Some(extent) = self.memory.remove_first(address..address.saturating_add(1)) {
-                    self.window.has_released = true;
+                    self.call.has_released = true;
                     self.order.finish_device(extent.device);
                     self.check_release(extent.piece, None);
                 }
@@ -125,10 +125,10 @@ impl Checker {
             }
             Seen::Granted(address, size) => self.memory.grant(device, address..address + size),
             Seen::Unmapped(address, size_bytes) => {
-                let is_rollback = self.window.has_grown && self.window.failures > 0;
+                let is_rollback = self.call.has_grown && self.call.failures > 0;
                 self.paths.reach_if(is_rollback, Path::GrowthRolledBack);
                 self.paths.reach_if(!is_rollback, Path::PagesUnmapped);
-                self.window.has_released |= !is_rollback;
+                self.call.has_released |= !is_rollback;
                 while let Some(extent) = self.memory.remove_first(address..address + size_bytes) {
                     self.check_release(extent.piece, None);
                 }
@@ -137,33 +137,33 @@ impl Checker {
         }
     }
 
-    fn see_on_lane(&mut self, seen: Seen, lane: LaneId) {
+    fn see_on_queue(&mut self, seen: Seen, queue: QueueId) {
         match seen {
-            Seen::StreamGone => self.order.lanes[lane].is_destroyed = true,
-            Seen::StreamIdle => self.order.finish_lane(lane),
-            Seen::Work => drop(self.order.submit(lane)),
-            Seen::Recorded(event) => self.order.record(event, lane),
-            Seen::Waits(event) => self.order.wait(lane, event),
+            Seen::StreamGone => self.order.queues[queue].is_destroyed = true,
+            Seen::StreamIdle => self.order.finish_queue(queue),
+            Seen::Work => drop(self.order.submit(queue)),
+            Seen::Recorded(event) => self.order.record(event, queue),
+            Seen::Waits(event) => self.order.wait(queue, event),
             Seen::AllocatedInOrder(address, size_bytes, pool) => {
                 let home = self.memory.tokens.get(&Token::Pool(pool)).copied();
-                let device = home.unwrap_or(self.order.lanes[lane].stream.device);
-                self.window.has_grown = true;
+                let device = home.unwrap_or(self.order.queues[queue].stream.device);
+                self.call.has_grown = true;
                 let piece =
                     self.memory.allocate(device, address, size_bytes, Origin::StreamOrdered);
                 // The memory is the caller's only once the stream has got this far.
                 let mut earlier = Stamps::default();
-                earlier.add(self.order.queue_end(lane));
-                self.tenancy.insert(piece, Tenant::Departed(earlier));
+                earlier.add(self.order.queue_end(queue));
+                self.owners.insert(piece, Owner::Freed(earlier));
             }
             Seen::FreedInOrder(address) => {
                 if let Some(extent) = self.memory.remove_first(address..address.saturating_add(1)) {
-                    self.check_release(extent.piece, Some(lane));
+                    self.check_release(extent.piece, Some(queue));
                 }
             }
-            Seen::Spoiled => self.window.spoiled.push(lane),
-            Seen::CaptureBegan(capture) => self.begin_capture(capture, lane),
-            Seen::CaptureEnded(graph) => self.end_capture(lane, graph),
-            Seen::GraphLaunched(graph) => self.launch_graph(graph, lane),
+            Seen::Spoiled => self.call.spoiled.push(queue),
+            Seen::CaptureBegan(capture) => self.begin_capture(capture, queue),
+            Seen::CaptureEnded(graph) => self.end_capture(queue, graph),
+            Seen::GraphLaunched(graph) => self.launch_graph(graph, queue),
             _ => {}
         }
     }
@@ -172,36 +172,36 @@ impl Checker {
         self.current = current;
         if let CurrentDevice::Device(device) = current {
             self.devices[device.0 as usize].is_touched = true;
-            if current != self.window.callers_device {
+            if current != self.call.callers_device {
                 self.check_asked_about(device);
             }
         }
     }
 
-    fn see_failure(&mut self, call: Option<Call>, lane: Option<LaneId>, error: DeviceError) {
+    fn see_failure(&mut self, call: Option<Call>, queue: Option<QueueId>, error: DeviceError) {
         use DeviceError::{CaptureForbids, InvalidDevice, InvalidHandle, InvalidValue};
         if matches!(error, DeviceError::Sticky { .. }) {
             self.see_sticky_error(error);
         }
-        if !self.window.is_open {
+        if !self.call.is_open {
             return;
         }
         self.has_seen_failure = true;
-        self.window.failures += 1;
-        self.window.failed_switches += u32::from(call == Some(Call::SetCurrentDevice));
+        self.call.failures += 1;
+        self.call.failed_switches += u32::from(call == Some(Call::SetCurrentDevice));
         let name = call.map_or("a call", Call::name);
         match error {
-            DeviceError::OutOfMemory => self.window.was_refused_memory = true,
-            DeviceError::Sticky { .. } => self.window.met_sticky_error = true,
+            DeviceError::OutOfMemory => self.call.was_refused_memory = true,
+            DeviceError::Sticky { .. } => self.call.met_sticky_error = true,
             DeviceError::ShutDown => self.paths.reach(Path::CallAfterShutDown),
             DeviceError::Forked => {
                 self.report(Rule::CallAfterFork, format!("the child of a fork called {name}"));
             }
             // The allocator is not told when a stream is destroyed.
             InvalidHandle
-                if lane
-                    .map(|lane| &self.order.lanes[lane])
-                    .is_some_and(|l| l.is_destroyed || l.is_heir) => {}
+                if queue
+                    .map(|queue| &self.order.queues[queue])
+                    .is_some_and(|l| l.is_destroyed || l.reuses_handle) => {}
             InvalidHandle
             | InvalidValue
             | InvalidDevice
@@ -225,7 +225,7 @@ impl Checker {
     }
 
     fn check_asked_about(&mut self, device: DeviceId) {
-        if self.window.is_open && !self.window.devices.contains(device) {
+        if self.call.is_open && !self.call.devices.contains(device) {
             let message = format!("a call that was not about device {device} touched it");
             self.report(Rule::OtherDevice, message);
         }

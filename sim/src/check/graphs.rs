@@ -8,16 +8,16 @@ use vramsim_core::{DeviceId, DeviceStream, PoolId};
 
 use super::blocks::{BlockId, Live};
 use super::memory::Piece;
-use super::order::{LaneId, Stamp, Stamps};
+use super::order::{QueueId, Stamp, Stamps};
 use super::{Checker, Path, Rule, Violation};
 
 pub(super) struct Graph {
     capture: CaptureId,
-    origin: LaneId,
+    origin: QueueId,
     pool: Option<PoolId>,
     /// Set once the capture has ended.
     handle: Option<GraphHandle>,
-    /// A destroyed graph stays in the books until its launches have finished.
+    /// A destroyed graph stays listed until its launches have finished.
     is_destroyed: bool,
     own: Vec<(DeviceId, Piece)>,
     borrowed: Vec<BlockId>,
@@ -25,8 +25,8 @@ pub(super) struct Graph {
 }
 
 impl Checker {
-    pub(super) fn begin_capture(&mut self, capture: CaptureId, origin: LaneId) {
-        self.order.lanes[origin].capture = Some(capture);
+    pub(super) fn begin_capture(&mut self, capture: CaptureId, origin: QueueId) {
+        self.order.queues[origin].capture = Some(capture);
         let (own, borrowed, launches) = Default::default();
         let (pool, handle, is_destroyed) = (None, None, false);
         let graph = Graph { capture, origin, pool, handle, is_destroyed, own, borrowed, launches };
@@ -39,12 +39,12 @@ impl Checker {
         }
     }
 
-    /// Ends the capture that began on a lane, with no handle if it failed.
-    pub(super) fn end_capture(&mut self, lane: LaneId, handle: Option<GraphHandle>) {
-        let is_open = |graph: &Graph| graph.origin == lane && graph.handle.is_none();
+    /// Ends the capture that began on a queue, with no handle if it failed.
+    pub(super) fn end_capture(&mut self, queue: QueueId, handle: Option<GraphHandle>) {
+        let is_open = |graph: &Graph| graph.origin == queue && graph.handle.is_none();
         let Some(index) = self.graphs.iter().position(is_open) else { return };
-        let (capture, home) = (self.graphs[index].capture, self.order.lanes[lane].stream.device);
-        let mut members = self.order.lanes.iter().filter(|lane| lane.capture == Some(capture));
+        let (capture, home) = (self.graphs[index].capture, self.order.queues[queue].stream.device);
+        let mut members = self.order.queues.iter().filter(|queue| queue.capture == Some(capture));
         self.paths.reach_if(members.any(|m| m.stream.device != home), Path::CaptureAcrossDevices);
         self.order.end_capture(capture);
         self.graphs[index].handle = handle;
@@ -61,10 +61,10 @@ impl Checker {
         });
     }
 
-    /// Notes that the graph being captured on a lane addresses a block, and says whether the block
+    /// Notes that the graph being captured on a queue addresses a block, and says whether the block
     /// is in the graph's pool. A new block outside it may well be meant for other work.
-    pub(super) fn note_captured_use(&mut self, id: BlockId, lane: LaneId, is_new: bool) -> bool {
-        let Some(capture) = self.order.lanes[lane].capture else { return false };
+    pub(super) fn note_captured_use(&mut self, id: BlockId, queue: QueueId, is_new: bool) -> bool {
+        let Some(capture) = self.order.queues[queue].capture else { return false };
         let graph = self.graphs.iter_mut().find(|graph| graph.capture == capture);
         let block = self.blocks.get(&id.address).filter(|block| block.id == id);
         let (Some(graph), Some(block)) = (graph, block) else { return false };
@@ -91,9 +91,9 @@ impl Checker {
         handle: GraphHandle,
         user: DeviceStream,
     ) -> Option<Violation> {
-        let lane = self.order.lane(user);
+        let queue = self.order.queue(user);
         self.graphs[self.graph_index(handle)?].borrowed.iter().find_map(|&id| match self.live(id) {
-            Some(block) => self.first_use_hazard(block, lane),
+            Some(block) => self.first_use_hazard(block, queue),
             None => {
                 let message = format!("a graph uses the freed block at {:#x}", id.address);
                 Some(Violation::new(Rule::UseAfterFree, message))
@@ -109,8 +109,8 @@ impl Checker {
         })
     }
 
-    pub(super) fn launch_graph(&mut self, handle: GraphHandle, lane: LaneId) {
-        let stamp = self.order.submit(lane);
+    pub(super) fn launch_graph(&mut self, handle: GraphHandle, queue: QueueId) {
+        let stamp = self.order.submit(queue);
         let Some(index) = self.graph_index(handle) else { return };
         let graph = &mut self.graphs[index];
         graph.launches.add(stamp);
@@ -125,7 +125,7 @@ impl Checker {
     /// Checks that a new block takes nothing from the graphs of another pool.
     pub(super) fn keep_out_of_graphs(&mut self, block: &Live) {
         let is_taken = |own: Piece| block.pieces.iter().any(|&new| new.shares_memory_with(own));
-        let is_over = |stamp| self.order.precedes(stamp, block.lane);
+        let is_over = |stamp| self.order.precedes(stamp, block.queue);
         let mut others = self.graphs.iter().filter(|graph| graph.pool != Some(block.grant.pool));
         if others.any(|graph| self.graph_needs(graph, is_taken, is_over)) {
             let message = format!(
@@ -154,7 +154,7 @@ impl Checker {
         // The allocator cannot know of a launch on another device: the caller must wait for that.
         let runs_on = |device: DeviceId| {
             let mut launches = graph.launches.iter();
-            launches.any(|s| self.order.lanes[s.lane()].stream.device == device && !is_over(s))
+            launches.any(|s| self.order.queues[s.queue()].stream.device == device && !is_over(s))
         };
         let mut own = graph.own.iter();
         own.any(|&(device, piece)| is_taken(piece) && (!graph.is_destroyed || runs_on(device)))

@@ -1,4 +1,4 @@
-//! The checker: its own simple books of what a program and an allocator did.
+//! The checker: its own simple record of what a program and an allocator did.
 //!
 //! ```text
 //!   program ──commands──▶ allocator ──driver calls──▶ Watched ──▶ any device
@@ -17,10 +17,10 @@ mod driver;
 mod graphs;
 mod memory;
 mod order;
+mod owners;
 mod pools;
 mod requests;
 mod rules;
-mod tenancy;
 mod watched;
 
 use std::collections::BTreeMap;
@@ -60,7 +60,7 @@ impl DeviceSet {
 }
 
 #[derive(Clone, Default)]
-struct DeviceBooks {
+struct DeviceState {
     block_count: u64,
     allocated_bytes: u64,
     peak_bytes: u64,
@@ -77,7 +77,7 @@ struct DeviceBooks {
     is_lost: bool,
 }
 
-impl DeviceBooks {
+impl DeviceState {
     fn count_in(&mut self, grant: &Grant) {
         self.block_count += 1;
         self.allocated_bytes = self.allocated_bytes.wrapping_add(grant.size_bytes);
@@ -92,7 +92,7 @@ impl DeviceBooks {
 
 /// What has happened during one call to the allocator.
 #[derive(Default)]
-struct Window {
+struct CallState {
     is_open: bool,
     callers_device: CurrentDevice,
     /// Those that the call may touch.
@@ -105,8 +105,8 @@ struct Window {
     met_sticky_error: bool,
     has_grown: bool,
     has_released: bool,
-    /// The lanes whose captures the driver would no longer name, so that no scope can claim them.
-    spoiled: Vec<order::LaneId>,
+    /// The queues whose captures the driver would no longer name, so that no scope can claim them.
+    spoiled: Vec<order::QueueId>,
     /// The size of the last physical handle that it created.
     page_bytes: u64,
 }
@@ -124,17 +124,17 @@ pub(crate) struct Checker {
     pub has_stray_kernel: bool,
     order: order::Order,
     memory: memory::Memory,
-    tenancy: tenancy::Tenancy,
+    owners: owners::Owners,
     pools: pools::Pools,
     graphs: Vec<graphs::Graph>,
     /// By address.
     blocks: BTreeMap<u64, Live>,
     handles: FxHashMap<Key, BlockId>,
     last_serial: u64,
-    devices: Vec<DeviceBooks>,
+    devices: Vec<DeviceState>,
     /// The devices that the allocator was asked for memory on.
     used: DeviceSet,
-    window: Window,
+    call: CallState,
     thread: ThreadId,
     current: CurrentDevice,
     other_threads: FxHashMap<ThreadId, CurrentDevice>,
@@ -153,18 +153,18 @@ pub(crate) struct Checker {
 impl Checker {
     pub fn new(device_count: u32, current: CurrentDevice, settings: &str) -> Self {
         let fraction = bounds::setting(settings, "per_process_memory_fraction");
-        let books =
-            DeviceBooks { cap: fraction.map_or(Cap::None, Cap::Fraction), ..<_>::default() };
+        let state =
+            DeviceState { cap: fraction.map_or(Cap::None, Cap::Fraction), ..<_>::default() };
         let backend = bounds::setting::<String>(settings, "backend");
         let mut checker = Self {
-            devices: vec![books; device_count as usize],
+            devices: vec![state; device_count as usize],
             follows_pytorch: backend.is_none_or(|name| name != "compact"),
             current,
             ..Self::default()
         };
         checker.workspaces.follow(settings);
         for device in checker.device_ids() {
-            checker.order.add_lane(device.default_stream());
+            checker.order.add_queue(device.default_stream());
         }
         checker
     }
@@ -190,7 +190,7 @@ impl Checker {
     }
 
     pub fn capture_of(&self, stream: DeviceStream) -> Option<CaptureId> {
-        self.order.lanes[self.order.find(stream)?].capture
+        self.order.queues[self.order.find(stream)?].capture
     }
 
     pub fn block_of(&self, handle: Key) -> Option<BlockId> {
@@ -202,7 +202,7 @@ impl Checker {
     }
 
     /// Whether every device still works.
-    pub fn is_whole(&self) -> bool {
+    pub fn all_devices_work(&self) -> bool {
         self.devices.iter().all(|device| !device.is_lost)
     }
 
@@ -213,8 +213,8 @@ impl Checker {
     }
 
     pub fn lose_device(&mut self, device: DeviceId) {
-        if let Some(books) = self.devices.get_mut(device.0 as usize) {
-            books.is_lost = true;
+        if let Some(state) = self.devices.get_mut(device.0 as usize) {
+            state.is_lost = true;
             self.order.abandon_device(device);
         }
     }

@@ -1,6 +1,6 @@
 //! Which work comes before which, by vector clocks.
 //!
-//! Each stream is a lane with two timelines: one for the work that it queues and one for the work
+//! Each stream is a `Queue` with two timelines: one for the work that it queues and one for the work
 //! that it captures. Work counts as finished only once the host has been told so.
 
 use rustc_hash::FxHashMap;
@@ -9,7 +9,7 @@ use vramsim_core::device::{CaptureId, EventHandle};
 use vramsim_core::{DeviceId, DeviceStream, Stream};
 
 /// A stream's identity. Unlike its handle, it is never used again.
-pub(crate) type LaneId = usize;
+pub(crate) type QueueId = usize;
 
 /// A point on a timeline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub(super) struct Stamp {
 }
 
 impl Stamp {
-    pub fn lane(self) -> LaneId {
+    pub fn queue(self) -> QueueId {
         self.timeline as usize / 2
     }
 
@@ -79,12 +79,12 @@ impl Clock {
     }
 }
 
-pub(super) struct Lane {
+pub(super) struct Queue {
     pub stream: DeviceStream,
     pub capture: Option<CaptureId>,
     pub is_destroyed: bool,
     /// Whether a destroyed stream had the same handle.
-    pub is_heir: bool,
+    pub reuses_handle: bool,
     queued: Clock,
     captured: Clock,
 }
@@ -97,8 +97,8 @@ struct Marker {
 
 #[derive(Default)]
 pub(super) struct Order {
-    pub lanes: Vec<Lane>,
-    by_handle: FxHashMap<(Option<DeviceId>, Stream), LaneId>,
+    pub queues: Vec<Queue>,
+    by_handle: FxHashMap<(Option<DeviceId>, Stream), QueueId>,
     events: FxHashMap<EventHandle, Marker>,
     finished: Clock,
 }
@@ -109,39 +109,39 @@ fn handle(stream: DeviceStream) -> (Option<DeviceId>, Stream) {
 }
 
 impl Order {
-    pub fn add_lane(&mut self, stream: DeviceStream) -> LaneId {
+    pub fn add_queue(&mut self, stream: DeviceStream) -> QueueId {
         // A stream that inherits a handle comes after the last one that had it.
-        let earlier = self.find(stream).map(|earlier| self.lanes[earlier].queued.clone());
-        let (is_heir, queued, captured) =
+        let earlier = self.find(stream).map(|earlier| self.queues[earlier].queued.clone());
+        let (reuses_handle, queued, captured) =
             (earlier.is_some(), earlier.unwrap_or_default(), <_>::default());
         let (capture, is_destroyed) = (None, false);
-        self.lanes.push(Lane { stream, capture, is_destroyed, is_heir, queued, captured });
-        let id = self.lanes.len() - 1;
+        self.queues.push(Queue { stream, capture, is_destroyed, reuses_handle, queued, captured });
+        let id = self.queues.len() - 1;
         self.by_handle.insert(handle(stream), id);
-        if is_heir {
+        if reuses_handle {
             self.submit(id);
         }
         id
     }
 
-    pub fn find(&self, stream: DeviceStream) -> Option<LaneId> {
+    pub fn find(&self, stream: DeviceStream) -> Option<QueueId> {
         self.by_handle.get(&handle(stream)).copied()
     }
 
-    pub fn lane(&mut self, stream: DeviceStream) -> LaneId {
-        self.find(stream).unwrap_or_else(|| self.add_lane(stream))
+    pub fn queue(&mut self, stream: DeviceStream) -> QueueId {
+        self.find(stream).unwrap_or_else(|| self.add_queue(stream))
     }
 
-    /// The point after all that the lane has queued.
-    pub fn queue_end(&self, lane: LaneId) -> Stamp {
-        self.lanes[lane].queued.at(2 * lane as u32)
+    /// The point after all that the queue has queued.
+    pub fn queue_end(&self, queue: QueueId) -> Stamp {
+        self.queues[queue].queued.at(2 * queue as u32)
     }
 
-    /// Adds a piece of work, queued or captured as the lane is now.
-    pub fn submit(&mut self, id: LaneId) -> Stamp {
-        let lane = &mut self.lanes[id];
-        let is_captured = lane.capture.is_some();
-        let clock = if is_captured { &mut lane.captured } else { &mut lane.queued };
+    /// Adds a piece of work, queued or captured as the queue is now.
+    pub fn submit(&mut self, id: QueueId) -> Stamp {
+        let queue = &mut self.queues[id];
+        let is_captured = queue.capture.is_some();
+        let clock = if is_captured { &mut queue.captured } else { &mut queue.queued };
         let mut stamp = clock.at(2 * id as u32 + u32::from(is_captured));
         stamp.tick += 1;
         clock.set(stamp);
@@ -152,14 +152,14 @@ impl Order {
         self.finished.covers(stamp)
     }
 
-    /// Whether the lane's next piece of work would come after the stamp.
-    pub fn precedes(&self, stamp: Stamp, lane: LaneId) -> bool {
-        let lane = &self.lanes[lane];
-        self.is_finished(stamp) || lane.queued.covers(stamp) || lane.captured.covers(stamp)
+    /// Whether the queue's next piece of work would come after the stamp.
+    pub fn precedes(&self, stamp: Stamp, queue: QueueId) -> bool {
+        let queue = &self.queues[queue];
+        self.is_finished(stamp) || queue.queued.covers(stamp) || queue.captured.covers(stamp)
     }
 
-    pub fn record(&mut self, event: EventHandle, lane: LaneId) {
-        let Lane { capture, queued, captured, .. } = &self.lanes[lane];
+    pub fn record(&mut self, event: EventHandle, queue: QueueId) {
+        let Queue { capture, queued, captured, .. } = &self.queues[queue];
         let clock = if capture.is_some() { captured } else { queued }.clone();
         self.events.insert(event, Marker { clock, capture: *capture });
     }
@@ -168,15 +168,15 @@ impl Order {
         self.events.remove(&event);
     }
 
-    pub fn wait(&mut self, id: LaneId, event: EventHandle) {
+    pub fn wait(&mut self, id: QueueId, event: EventHandle) {
         let Some(marker) = self.events.get(&event) else { return };
-        let lane = &mut self.lanes[id];
+        let queue = &mut self.queues[id];
         if marker.capture.is_some() {
-            lane.capture = marker.capture;
-            lane.captured.join(&marker.clock);
+            queue.capture = marker.capture;
+            queue.captured.join(&marker.clock);
         } else {
-            lane.queued.join(&marker.clock);
-            // The end of the queue must stand for what the lane waits for, too.
+            queue.queued.join(&marker.clock);
+            // The end of the queue must stand for what the queue waits for, too.
             self.submit(id);
         }
     }
@@ -187,33 +187,33 @@ impl Order {
         }
     }
 
-    pub fn finish_lane(&mut self, lane: LaneId) {
-        self.finished.join(&self.lanes[lane].queued);
+    pub fn finish_queue(&mut self, queue: QueueId) {
+        self.finished.join(&self.queues[queue].queued);
     }
 
     pub fn finish_device(&mut self, device: DeviceId) {
-        for lane in self.lanes.iter().filter(|lane| lane.stream.device == device) {
-            self.finished.join(&lane.queued);
+        for queue in self.queues.iter().filter(|queue| queue.stream.device == device) {
+            self.finished.join(&queue.queued);
         }
     }
 
     /// A device that has faulted runs nothing more, so none of its work can touch memory.
     pub fn abandon_device(&mut self, device: DeviceId) {
-        for id in (0..self.lanes.len()).filter(|&id| self.lanes[id].stream.device == device) {
+        for id in (0..self.queues.len()).filter(|&id| self.queues[id].stream.device == device) {
             self.finished.set(Stamp { timeline: 2 * id as u32, tick: u32::MAX });
         }
     }
 
     /// The order inside a graph matters no more once nothing can be added to it.
     pub fn end_capture(&mut self, capture: CaptureId) {
-        for lane in self.lanes.iter_mut().filter(|lane| lane.capture == Some(capture)) {
-            lane.capture = None;
-            self.finished.join(&lane.captured);
+        for queue in self.queues.iter_mut().filter(|queue| queue.capture == Some(capture)) {
+            queue.capture = None;
+            self.finished.join(&queue.captured);
         }
     }
 
     pub fn describe(&self, stamp: Stamp) -> String {
-        let DeviceStream { device, stream } = self.lanes[stamp.lane()].stream;
+        let DeviceStream { device, stream } = self.queues[stamp.queue()].stream;
         let work = if stamp.is_captured() { "captured work" } else { "work" };
         format!("{work} on stream {stream} of device {device}")
     }

@@ -9,7 +9,7 @@ use vramsim_core::{
 use super::blocks::{BlockId, Grant};
 use super::bounds::Cap;
 use super::pools::Claim;
-use super::{Checker, DeviceSet, Path, Rule, Window};
+use super::{CallState, Checker, DeviceSet, Path, Rule};
 use crate::subject::{Command, Key, Reply};
 
 impl Checker {
@@ -18,19 +18,19 @@ impl Checker {
         let (home, user) = self.devices_named(command);
         let lacks = |device: DeviceId| device.0 as usize >= self.devices.len();
         let is_misuse = home.into_iter().chain(user).any(lacks) || self.is_misuse(command);
-        self.window = Window {
+        self.call = CallState {
             is_open: true,
             callers_device: self.current,
             devices: self.devices_involved(home, user, self.may_release_anywhere(command)),
             is_misuse,
-            ..Window::default()
+            ..CallState::default()
         };
         // What the program gives up may be released before the call returns.
         match *command {
             Command::Free { .. } | Command::FreeAddress { .. } if !self.is_forked => {
                 self.paths.reach_if(self.is_dropped, Path::BlockOutlivedAllocator);
                 if let Some(id) = self.target(command) {
-                    self.retire(id);
+                    self.remove_block(id);
                 }
             }
             Command::DropAllocator => self.is_dropped = true,
@@ -39,12 +39,12 @@ impl Checker {
     }
 
     pub(crate) fn after(&mut self, command: &Command, result: &Result<Reply>) {
-        self.window.is_open = false;
+        self.call.is_open = false;
         self.check_current_device();
-        self.may_leak |= self.is_dropped && self.window.failures > 1;
+        self.may_leak |= self.is_dropped && self.call.failures > 1;
         match result {
             Ok(Reply::Unavailable) => {}
-            Ok(_) if self.window.is_misuse && !self.is_forked => {
+            Ok(_) if self.call.is_misuse && !self.is_forked => {
                 self.report(Rule::WrongOutcome, format!("misuse was accepted: {command:?}"));
             }
             Ok(Reply::Block { .. }) if self.is_forked => {
@@ -102,9 +102,9 @@ impl Checker {
         is_about_all: bool,
     ) -> DeviceSet {
         let mut devices = DeviceSet::default().with(home);
-        if let Some(books) = home.and_then(|home| self.devices.get_mut(home.0 as usize)) {
-            books.peers.extend(user);
-            devices = devices.union(books.peers);
+        if let Some(state) = home.and_then(|home| self.devices.get_mut(home.0 as usize)) {
+            state.peers.extend(user);
+            devices = devices.union(state.peers);
         }
         if is_about_all {
             devices =
@@ -145,9 +145,9 @@ impl Checker {
     }
 
     fn check_current_device(&mut self) {
-        let (before, now) = (self.window.callers_device, self.current);
+        let (before, now) = (self.call.callers_device, self.current);
         // A driver that refuses twice leaves the allocator no way back.
-        if now != before && self.window.failed_switches > 1 {
+        if now != before && self.call.failed_switches > 1 {
             self.paths.reach(Path::SwitchBackFailed);
         } else if now != before {
             let message = format!("the thread came with {before:?} and left with {now:?}");
@@ -161,7 +161,7 @@ impl Checker {
                 self.see_block(block, request, address, size_bytes);
             }
             (Command::Free { .. } | Command::FreeAddress { .. }, _) => {
-                self.paths.reach_if(self.window.has_released, Path::ReleasedOnFree);
+                self.paths.reach_if(self.call.has_released, Path::ReleasedOnFree);
             }
             (&Command::Record { user, .. } | &Command::RecordAddress { user, .. }, _) => {
                 if let Some(id) = self.target(command) {
@@ -233,14 +233,14 @@ impl Checker {
         let id = if requested_bytes == 0 {
             BlockId { device: stream.device, address, serial: 0 }
         } else {
-            let is_named = !self.window.spoiled.contains(&self.order.lane(stream));
+            let is_named = !self.call.spoiled.contains(&self.order.queue(stream));
             let capture = self.capture_of(stream).filter(|_| is_named);
             let pool = self.pools.route(self.thread, stream.device, capture);
-            self.hand_out(Grant { stream, address, size_bytes, requested_bytes, pool })
+            self.add_block(Grant { stream, address, size_bytes, requested_bytes, pool })
         };
         self.handles.insert(key, id);
-        if self.window.has_grown {
-            self.paths.reach_if(self.window.has_released, Path::GrewAfterRelease);
+        if self.call.has_grown {
+            self.paths.reach_if(self.call.has_released, Path::GrewAfterRelease);
             self.check_limit(stream.device);
         }
     }
@@ -253,7 +253,7 @@ impl Checker {
         current: &[SegmentInfo],
     ) {
         for id in self.blocks_in(current) {
-            self.retire(id);
+            self.remove_block(id);
         }
         for block in saved.iter().flat_map(|segment| &segment.blocks) {
             let home = current.iter().rfind(|segment| segment.address <= block.address);
@@ -261,7 +261,7 @@ impl Checker {
                 continue;
             };
             self.paths.reach(Path::CheckpointRestored);
-            self.hand_out(Grant {
+            self.add_block(Grant {
                 stream: device.stream(home.stream),
                 address: block.address,
                 size_bytes: block.size_bytes,
@@ -293,9 +293,9 @@ impl Checker {
             (_, Error::Device(error)) => {
                 let is_sticky = matches!(error, DeviceError::Sticky { .. });
                 self.paths.reach_if(is_sticky, Path::StickyReported);
-                self.window.failures > 0
+                self.call.failures > 0
             }
-            _ if self.window.is_misuse => {
+            _ if self.call.is_misuse => {
                 self.paths.reach(Path::MisuseRefused);
                 !matches!(error, Error::OutOfMemory(_))
             }
@@ -324,19 +324,19 @@ impl Checker {
             self.paths.reach(Path::AbsurdSize);
             return request.size_bytes > LARGEST_DEVICE_BYTES;
         }
-        let books = &mut self.devices[request.stream.device.0 as usize];
+        let state = &mut self.devices[request.stream.device.0 as usize];
         let is_workspace = request.purpose == Purpose::Workspace;
-        books.ooms += u64::from(!is_workspace);
+        state.ooms += u64::from(!is_workspace);
         self.paths.reach_if(is_workspace, Path::WorkspaceRefused);
-        if books.is_lost && self.window.met_sticky_error {
+        if state.is_lost && self.call.met_sticky_error {
             false
         } else if oom.refusal == Refusal::Limit {
             self.paths.reach(Path::OomAtLimit);
-            !matches!(books.cap, Cap::None)
+            !matches!(state.cap, Cap::None)
         } else {
             self.paths.reach(Path::OomFromDriver);
-            let exceeds_device = books.memory.is_some_and(|m| oom.segment_bytes > m.total_bytes);
-            self.window.was_refused_memory || exceeds_device
+            let exceeds_device = state.memory.is_some_and(|m| oom.segment_bytes > m.total_bytes);
+            self.call.was_refused_memory || exceeds_device
         }
     }
 }

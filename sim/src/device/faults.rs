@@ -3,62 +3,43 @@
 use oorandom::Rand32;
 use vramsim_core::device::DeviceError;
 
-/// Declares [`Call`] and the list of its values together, so that they cannot disagree.
-macro_rules! calls {
-    ($($call:ident => $method:literal,)*) => {
-        /// A kind of call that an allocator can make. The `Workbench` calls are not among them.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[non_exhaustive]
-        pub enum Call {
-            $(#[doc = concat!("`", $method, "`.")] $call,)*
-        }
+use crate::named::named_enum;
 
-        impl Call {
-            /// Every kind.
-            pub const ALL: &[Self] = &[$(Self::$call),*];
-
-            /// The name of the trait method.
-            pub const fn name(self) -> &'static str {
-                match self {
-                    $(Self::$call => $method,)*
-                }
-            }
-        }
-    };
-}
-
-calls! {
-    DeviceCount => "device_count",
-    CurrentDevice => "current_device",
-    SetCurrentDevice => "set_current_device",
-    MemoryInfo => "memory_info",
-    Allocate => "allocate",
-    Free => "free",
-    CreateEvent => "create_event",
-    RecordEvent => "record_event",
-    QueryEvent => "query_event",
-    SynchronizeEvent => "synchronize_event",
-    DestroyEvent => "destroy_event",
-    StreamWaitEvent => "stream_wait_event",
-    SynchronizeStream => "synchronize_stream",
-    SynchronizeDevice => "synchronize_device",
-    CaptureStatus => "capture_status",
-    CaptureFrontier => "capture_frontier",
-    CaptureFollows => "capture_follows",
-    Granularity => "granularity_bytes",
-    ReserveAddresses => "reserve_addresses",
-    ReleaseAddresses => "release_addresses",
-    CreatePhysical => "create_physical",
-    ReleasePhysical => "release_physical",
-    Map => "map",
-    GrantAccess => "grant_access",
-    Unmap => "unmap",
-    CreatePool => "create_pool",
-    DestroyPool => "destroy_pool",
-    AllocateAsync => "allocate_async",
-    FreeAsync => "free_async",
-    TrimPool => "trim_pool",
-    PoolUsage => "pool_usage",
+named_enum! {
+    /// A kind of call that an allocator can make, by its method. The `Workbench` calls are left out.
+    pub enum Call {
+        DeviceCount "device_count",
+        CurrentDevice "current_device",
+        SetCurrentDevice "set_current_device",
+        MemoryInfo "memory_info",
+        Allocate "allocate",
+        Free "free",
+        CreateEvent "create_event",
+        RecordEvent "record_event",
+        QueryEvent "query_event",
+        SynchronizeEvent "synchronize_event",
+        DestroyEvent "destroy_event",
+        StreamWaitEvent "stream_wait_event",
+        SynchronizeStream "synchronize_stream",
+        SynchronizeDevice "synchronize_device",
+        CaptureStatus "capture_status",
+        CaptureFrontier "capture_frontier",
+        CaptureFollows "capture_follows",
+        Granularity "granularity_bytes",
+        ReserveAddresses "reserve_addresses",
+        ReleaseAddresses "release_addresses",
+        CreatePhysical "create_physical",
+        ReleasePhysical "release_physical",
+        Map "map",
+        GrantAccess "grant_access",
+        Unmap "unmap",
+        CreatePool "create_pool",
+        DestroyPool "destroy_pool",
+        AllocateAsync "allocate_async",
+        FreeAsync "free_async",
+        TrimPool "trim_pool",
+        PoolUsage "pool_usage",
+    }
 }
 
 /// A rule that fails some calls with an error. A call that it fails has no effect.

@@ -6,7 +6,7 @@
 //! ```
 //! use vramsim_core::device::{CurrentDevice, DeviceApi, DeviceError};
 //! use vramsim_core::DeviceId;
-//! use vramsim_sim::device::SimDevice;
+//! use vramsim_sim::SimDevice;
 //!
 //! let sim = SimDevice::builder().devices([1 << 30]).build();
 //! sim.set_current_device(CurrentDevice::Device(DeviceId(0)))?;
@@ -43,7 +43,7 @@ pub use builder::SimDeviceBuilder;
 pub use faults::{Call, Fault};
 pub use progress::Progress;
 pub use world::Resources;
-use world::{Life, World};
+use world::{ProcessState, World};
 
 /// The driver's code for a kernel that touched memory it cannot reach.
 pub const ILLEGAL_ADDRESS: i32 = 700;
@@ -158,7 +158,7 @@ impl SimDevice {
     /// Carries on as the child of a fork: the process id changes and every call fails.
     pub fn fork(&self) {
         let mut world = self.world();
-        world.life = Life::Forked;
+        world.state = ProcessState::Forked;
         self.shared.process_id.fetch_add(1, Relaxed);
     }
 
@@ -170,8 +170,8 @@ impl SimDevice {
     /// Shuts the driver down, as the exit of a process does: every later call fails.
     pub fn shut_down(&self) {
         let mut world = self.world();
-        if world.life == Life::Running {
-            world.life = Life::ShutDown;
+        if world.state == ProcessState::Running {
+            world.state = ProcessState::ShutDown;
         }
     }
 

@@ -5,7 +5,7 @@ use vramsim_core::device::DeviceResult;
 use vramsim_core::{DeviceId, Stream};
 
 use super::ILLEGAL_ADDRESS;
-use super::streams::{Mark, Obstacle, StreamKey, Work};
+use super::streams::{Blocker, Mark, StreamKey, Work};
 use super::world::World;
 
 /// How queued work finishes, besides when the host waits for it.
@@ -107,7 +107,7 @@ impl World {
             if self.streams.has_passed(goal) {
                 let Some(outer) = postponed.pop() else { return };
                 goal = outer;
-            } else if let Some(Obstacle::Wait(mark)) = self.streams.obstacle(goal.stream) {
+            } else if let Some(Blocker::Wait(mark)) = self.streams.blocker(goal.stream) {
                 postponed.push(goal);
                 goal = mark;
             } else {
@@ -123,7 +123,7 @@ impl World {
         }
         let first = self.scheduler.pick(busy.len());
         let mut keys = busy[first..].iter().chain(&busy[..first]).copied();
-        keys.find(|&key| self.streams.obstacle(key).is_none())
+        keys.find(|&key| self.streams.blocker(key).is_none())
     }
 
     fn run_next(&mut self, key: StreamKey) {

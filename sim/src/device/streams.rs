@@ -42,7 +42,7 @@ pub(super) enum Work {
 }
 
 /// What keeps a stream's next piece of work from running.
-pub(super) enum Obstacle {
+pub(super) enum Blocker {
     Hold,
     Wait(Mark),
 }
@@ -146,11 +146,11 @@ impl Streams {
         Some((work, mark))
     }
 
-    pub fn obstacle(&self, key: StreamKey) -> Option<Obstacle> {
+    pub fn blocker(&self, key: StreamKey) -> Option<Blocker> {
         let queue = self.queues.get(&key)?;
         match *queue.work.front()? {
-            Work::Hold if queue.finished >= queue.released => Some(Obstacle::Hold),
-            Work::Wait(mark) if !self.has_passed(mark) => Some(Obstacle::Wait(mark)),
+            Work::Hold if queue.finished >= queue.released => Some(Blocker::Hold),
+            Work::Wait(mark) if !self.has_passed(mark) => Some(Blocker::Wait(mark)),
             _ => None,
         }
     }

@@ -42,7 +42,7 @@ pub struct Resources {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Life {
+pub(super) enum ProcessState {
     Running,
     Forked,
     ShutDown,
@@ -72,7 +72,7 @@ impl Gpu {
 /// Hash tables here are only looked up or counted, so their order never shows.
 #[derive(Clone)]
 pub(super) struct World {
-    pub life: Life,
+    pub state: ProcessState,
     pub calls_after_fork: u64,
     pub faults: Faults,
     pub scheduler: Scheduler,
@@ -106,7 +106,7 @@ impl World {
     ) -> Self {
         let gpus = sizes_bytes.iter().map(|&total_bytes| Gpu { total_bytes, ..Gpu::default() });
         Self {
-            life: Life::Running,
+            state: ProcessState::Running,
             calls_after_fork: 0,
             faults,
             scheduler,
@@ -132,10 +132,10 @@ impl World {
     /// The gate before every call. The program's own calls have no `Call`, and so no faults.
     pub fn enter(&mut self, thread: ThreadId, call: Option<Call>) -> DeviceResult<()> {
         let fault = call.and_then(|call| self.faults.count(call));
-        match self.life {
-            Life::Running => {}
-            Life::ShutDown => return Err(DeviceError::ShutDown),
-            Life::Forked => {
+        match self.state {
+            ProcessState::Running => {}
+            ProcessState::ShutDown => return Err(DeviceError::ShutDown),
+            ProcessState::Forked => {
                 self.calls_after_fork += 1;
                 return Err(DeviceError::Forked);
             }

@@ -51,7 +51,7 @@ impl<N: Name, T> Table<N, T> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Grip {
+pub(crate) enum HeldBy {
     Handle(Key),
     Address,
     Freed,
@@ -60,7 +60,7 @@ pub(crate) enum Grip {
 #[derive(Clone, Copy)]
 pub(crate) struct BlockValue {
     pub id: BlockId,
-    pub grip: Grip,
+    pub held_by: HeldBy,
     pub stream: DeviceStream,
     pub requested_bytes: u64,
     pub size_bytes: u64,
@@ -121,7 +121,7 @@ impl Bindings {
 
 /// All that a program holds, named or not, in the order in which it got each.
 #[derive(Default)]
-pub(crate) struct Holdings {
+pub(crate) struct Held {
     pub blocks: std::collections::BTreeSet<Key>,
     pub pools: Vec<(Key, PoolId)>,
     pub scopes: Vec<(Key, PoolId, DeviceId)>,
@@ -129,7 +129,7 @@ pub(crate) struct Holdings {
     pub streams: Vec<DeviceStream>,
 }
 
-impl Holdings {
+impl Held {
     pub fn graph_state(&self, key: Key) -> Option<GraphState> {
         self.graphs.iter().find(|(graph, _)| graph.key == key).map(|&(_, state)| state)
     }

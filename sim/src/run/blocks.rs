@@ -3,7 +3,7 @@
 use vramsim_core::device::{Access, AccessKind, Workbench};
 use vramsim_core::{Purpose, Request};
 
-use super::bindings::{BlockValue, Grip};
+use super::bindings::{BlockValue, HeldBy};
 use super::{Need, Runner, Stop};
 use crate::check::{BlockId, Rule, Violation};
 use crate::scenario::{BlockName, Op, StreamRef};
@@ -69,7 +69,7 @@ impl Runner<'_> {
             return Err(Stop::Failed(vramsim_core::Error::StaleBlock { address: 0 }));
         };
         let Request { stream, size_bytes: requested_bytes, .. } = request;
-        Ok(BlockValue { id, grip: Grip::Handle(key), stream, requested_bytes, size_bytes })
+        Ok(BlockValue { id, held_by: HeldBy::Handle(key), stream, requested_bytes, size_bytes })
     }
 
     fn take_offer(&mut self, name: BlockName, on: StreamRef) -> Result<(), Stop> {
@@ -91,28 +91,28 @@ impl Runner<'_> {
     }
 
     fn free(&mut self, name: BlockName) -> Result<(), Stop> {
-        let BlockValue { id, grip, .. } = *self.names.blocks.get(name)?;
-        let result = match grip {
-            Grip::Handle(block) => {
+        let BlockValue { id, held_by, .. } = *self.names.blocks.get(name)?;
+        let result = match held_by {
+            HeldBy::Handle(block) => {
                 self.declare_uses(id, Op::Record { block: name, stream: StreamRef::default() })?;
                 self.held.blocks.remove(&block);
                 self.command(&Command::Free { block }).map(drop)
             }
-            Grip::Address => self.free_address(name, 0),
-            Grip::Freed => Err(Stop::unbound(name)),
+            HeldBy::Address => self.free_address(name, 0),
+            HeldBy::Freed => Err(Stop::unbound(name)),
         };
         if matches!(result, Ok(()) | Err(Stop::Failed(_))) {
-            self.names.blocks.get_mut(name)?.grip = Grip::Freed;
+            self.names.blocks.get_mut(name)?.held_by = HeldBy::Freed;
         }
         result
     }
 
     fn detach(&mut self, name: BlockName) -> Result<(), Stop> {
-        let Grip::Handle(block) = self.names.blocks.get(name)?.grip else {
+        let HeldBy::Handle(block) = self.names.blocks.get(name)?.held_by else {
             return Err(Stop::unbound(name));
         };
         self.require_allocator()?;
-        self.names.blocks.get_mut(name)?.grip = Grip::Address;
+        self.names.blocks.get_mut(name)?.held_by = HeldBy::Address;
         self.held.blocks.remove(&block);
         self.command(&Command::Detach { block }).map(drop)
     }
@@ -144,12 +144,12 @@ impl Runner<'_> {
     }
 
     fn record(&mut self, name: BlockName, at: Option<u64>, on: StreamRef) -> Result<(), Stop> {
-        let BlockValue { id: BlockId { device, address, .. }, grip, .. } =
+        let BlockValue { id: BlockId { device, address, .. }, held_by, .. } =
             *self.names.blocks.get(name)?;
         let user = self.names.stream(on)?;
-        let command = match (grip, at) {
-            (Grip::Handle(block), None) => Command::Record { block, user },
-            (Grip::Freed, None) => return Err(Stop::unbound(name)),
+        let command = match (held_by, at) {
+            (HeldBy::Handle(block), None) => Command::Record { block, user },
+            (HeldBy::Freed, None) => return Err(Stop::unbound(name)),
             _ => {
                 self.require_allocator()?;
                 let address = address.wrapping_add(at.unwrap_or(0));

@@ -55,7 +55,7 @@ impl Scenario {
     }
 }
 
-/// A device's back door. A scenario that needs more than it offers is skipped.
+/// What a test can do to a device without a driver call. A scenario that needs more than it offers is skipped.
 pub trait Controls {
     /// Whether it offers this.
     fn offers(&self, need: Need) -> bool;

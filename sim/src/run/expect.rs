@@ -12,27 +12,27 @@ use crate::scenario::{BlockName, Comparison, ErrorKind, Exact, Expectation, Pool
 use crate::subject::{Command, Reply};
 
 /// What was found instead, if an expectation is not met.
-type Surprise = Option<String>;
+type Mismatch = Option<String>;
 
 const NO_ANSWER: Stop = Stop::Impossible("the allocator cannot say");
 
-fn unless(holds: bool, found: impl FnOnce() -> String) -> Surprise {
+fn unless(holds: bool, found: impl FnOnce() -> String) -> Mismatch {
     (!holds).then(found)
 }
 
-fn compare(test: Comparison, actual: u64) -> Surprise {
+fn compare(test: Comparison, actual: u64) -> Mismatch {
     unless(test.holds_for(actual), || format!("it is {}", Exact(actual)))
 }
 
 impl Runner<'_> {
     pub(super) fn expect(&mut self, expectation: &Expectation) -> Result<(), Cause> {
-        match self.surprise(expectation) {
-            Ok(surprise) => surprise.map_or(Ok(()), |found| Err(Cause::Unexpected(found))),
+        match self.mismatch(expectation) {
+            Ok(mismatch) => mismatch.map_or(Ok(()), |found| Err(Cause::Unexpected(found))),
             Err(stop) => Err(self.unrunnable(stop)),
         }
     }
 
-    fn surprise(&mut self, expectation: &Expectation) -> Result<Surprise, Stop> {
+    fn mismatch(&mut self, expectation: &Expectation) -> Result<Mismatch, Stop> {
         Ok(match *expectation {
             Expectation::Ok
             | Expectation::Oom
@@ -84,7 +84,7 @@ impl Runner<'_> {
         })
     }
 
-    fn expect_error(&mut self, kind: Option<ErrorKind>) -> Surprise {
+    fn expect_error(&mut self, kind: Option<ErrorKind>) -> Mismatch {
         self.outcome.is_error_expected = true;
         let error = self.outcome.error.as_ref();
         unless(error.map(ErrorKind::of) == kind, || match error {
@@ -93,14 +93,14 @@ impl Runner<'_> {
         })
     }
 
-    fn expect_message(&self, text: &str) -> Surprise {
+    fn expect_message(&self, text: &str) -> Mismatch {
         let error = self.outcome.error.as_ref().map(ToString::to_string);
         let message = error.as_ref().unwrap_or(&self.outcome.warnings);
         let holds = if text.is_empty() { message.is_empty() } else { message.contains(text) };
         unless(holds, || format!("the message is {message:?}"))
     }
 
-    fn expect_violation(&mut self, rule: Rule) -> Surprise {
+    fn expect_violation(&mut self, rule: Rule) -> Mismatch {
         let violations = &mut self.outcome.violations;
         let is_broken = violations.extract_if(.., |found| found.rule == rule).count() > 0;
         unless(is_broken, || match violations.first() {
@@ -109,7 +109,7 @@ impl Runner<'_> {
         })
     }
 
-    fn expect_addresses(&self, a: BlockName, b: BlockName, same: bool) -> Result<Surprise, Stop> {
+    fn expect_addresses(&self, a: BlockName, b: BlockName, same: bool) -> Result<Mismatch, Stop> {
         let (a, b) = (self.names.blocks.get(a)?, self.names.blocks.get(b)?);
         let (start_a, start_b) = (a.id.address, b.id.address);
         let is_apart = start_a + a.size_bytes <= start_b || start_b + b.size_bytes <= start_a;
@@ -120,7 +120,7 @@ impl Runner<'_> {
         }))
     }
 
-    fn expect_pool(&mut self, block: BlockName, pool: PoolId) -> Result<Surprise, Stop> {
+    fn expect_pool(&mut self, block: BlockName, pool: PoolId) -> Result<Mismatch, Stop> {
         let BlockId { device, address, .. } = self.names.blocks.get(block)?.id;
         // The checker holds segments to the statistics that it saw last.
         self.tell(&Command::Stats { device })?;
@@ -137,7 +137,7 @@ impl Runner<'_> {
         })
     }
 
-    fn expect_current(&self, device: Option<DeviceId>) -> Surprise {
+    fn expect_current(&self, device: Option<DeviceId>) -> Mismatch {
         let current = self.device.checker().current_device();
         let wanted = device.map_or(CurrentDevice::None, CurrentDevice::Device);
         unless(current == wanted, || match current {
@@ -146,7 +146,7 @@ impl Runner<'_> {
         })
     }
 
-    fn expect_touched(&self, devices: &[DeviceId]) -> Surprise {
+    fn expect_touched(&self, devices: &[DeviceId]) -> Mismatch {
         let touched = self.device.checker().touched_devices();
         let holds = touched.iter().all(|device| devices.contains(device))
             && devices.iter().all(|device| touched.contains(device));

@@ -12,11 +12,11 @@ mod report;
 mod runner;
 mod source;
 mod streams;
-mod wind_up;
+mod teardown;
 
 use std::sync::Arc;
 
-pub(crate) use bindings::{GraphState, Grip};
+pub(crate) use bindings::{GraphState, HeldBy};
 pub use controls::{Controls, Need, NoControls};
 pub use report::{Cause, Failure, Report, Verdict};
 pub(crate) use runner::Runner;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use vramsim_core::device::{DeviceError, ThreadId, Workbench};
 use vramsim_core::{DeviceId, Error};
 
-use super::bindings::{Bindings, Holdings};
+use super::bindings::{Bindings, Held};
 use super::{Cause, Controls, Failure, Report, Stop, Verdict};
 use crate::check::{Checker, Rule, Violation, Watched};
 use crate::scenario::{Op, Scenario};
@@ -32,7 +32,7 @@ pub(crate) struct Runner<'a> {
     pub(super) controls: &'a dyn Controls,
     pub(super) subject: Box<dyn Subject>,
     pub(crate) names: Bindings,
-    pub(crate) held: Holdings,
+    pub(crate) held: Held,
     pub(super) outcome: Outcome,
     pub(crate) transcript: Vec<Op>,
     /// The operation that `outcome` is about, with its line.
@@ -79,7 +79,7 @@ impl<'a> Runner<'a> {
             controls,
             subject,
             names: Bindings::default(),
-            held: Holdings::default(),
+            held: Held::default(),
             outcome: Outcome::default(),
             transcript: Vec::new(),
             latest: None,
@@ -93,7 +93,8 @@ impl<'a> Runner<'a> {
 
     /// Runs a program's steps and the clean-up after them. A panic in either is a violation.
     pub fn drive(mut self, steps: impl FnOnce(&mut Self) -> Result<(), Failure>) -> Report {
-        let ran = catch_unwind(AssertUnwindSafe(|| steps(&mut self).and_then(|()| self.wind_up())));
+        let ran =
+            catch_unwind(AssertUnwindSafe(|| steps(&mut self).and_then(|()| self.tear_down())));
         let result = ran.unwrap_or_else(|panic| {
             self.transcript.extend(self.latest.as_ref().map(|(op, _)| op.clone()));
             Err(self.blame_latest(panicked(&*panic)))
@@ -146,7 +147,7 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    /// Closes the latest operation's account: whatever went wrong must have been expected.
+    /// Ends the latest operation: whatever went wrong in it must have been expected.
     pub(super) fn settle(&mut self) -> Result<(), Failure> {
         if let Some(failure) = self.unclaimed_violation(false) {
             return Err(failure);
@@ -265,7 +266,7 @@ impl<'a> Runner<'a> {
         result
     }
 
-    /// Gives the allocator a command under the checker's eyes.
+    /// Gives the allocator a command and tells the checker of it.
     pub(super) fn tell(&mut self, command: &Command) -> Result<Reply, Stop> {
         let calls_before = {
             let mut checker = self.device.checker();
@@ -284,7 +285,7 @@ impl<'a> Runner<'a> {
         }
     }
 
-    /// Has the checker compare every device's statistics and segments with its books.
+    /// Has the checker compare every device's statistics and segments with its own record.
     pub(super) fn audit(&mut self) {
         self.commands_since_audit = 0;
         let devices: Vec<DeviceId> = self.device.checker().device_ids().collect();

@@ -1,8 +1,8 @@
 //! The program that a seed stands for.
 //!
-//! The seed first picks a temperament: which verbs the run uses and how often, how many blocks it
-//! juggles, and whether it has faults. Runs that leave things out reach states that an even mix
-//! never does. Each operation is then drawn with an eye on what the program holds, so that few are
+//! The seed first picks which verbs the run uses and how often, how many blocks it keeps
+//! alive, and whether it has faults. Runs that leave things out reach states that an even mix
+//! never does. Each operation is then drawn from what the program holds, so that few are
 //! skipped. The runner keeps the program correct.
 
 use std::collections::VecDeque;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use oorandom::Rand32;
 use vramsim_core::{Backend, DeviceId, DeviceStream};
 
-use crate::run::{GraphState, Grip, Report, Runner};
+use crate::run::{GraphState, HeldBy, Report, Runner};
 use crate::scenario::draw::{Choices, any_size_bytes, pick};
 use crate::scenario::{
     BlockName, CheckpointName, GraphName, Kind, Op, PoolName, Scenario, Setup, StreamName,
@@ -39,13 +39,13 @@ pub(super) fn run_seed_on(
     backend: Option<Backend>,
     build: &Build<'_>,
 ) -> (Scenario, Report) {
-    let mut dice = Dice(Rand32::new(seed));
-    let mut scenario = Scenario::new(Setup { seed, ..Setup::draw(&mut dice) }, []);
+    let mut random = SeededChoices(Rand32::new(seed));
+    let mut scenario = Scenario::new(Setup { seed, ..Setup::draw(&mut random) }, []);
     if let Some(backend) = backend {
         scenario.setup.backends = vec![backend.name().to_owned()];
     }
     let (sim, backend) = (scenario.setup.simulator(), &scenario.setup.backends[0]);
-    let mut generator = Generator::new(dice, &scenario.setup);
+    let mut generator = Generator::new(random, &scenario.setup);
     let report = match Runner::start(&scenario, backend, build, Arc::new(sim.clone()), &sim) {
         Ok(runner) => runner.drive(|runner| {
             while let Some(op) = generator.next(runner) {
@@ -58,16 +58,16 @@ pub(super) fn run_seed_on(
     (scenario, report)
 }
 
-struct Dice(Rand32);
+struct SeededChoices(Rand32);
 
-impl Choices for Dice {
+impl Choices for SeededChoices {
     fn below(&mut self, bound: u32) -> u32 {
         self.0.rand_range(0..bound.max(1))
     }
 }
 
 struct Generator {
-    dice: Dice,
+    random: SeededChoices,
     /// Indices into `Op::VERBS`, each as many times as its weight.
     verbs: Vec<u8>,
     block_names: u32,
@@ -79,32 +79,32 @@ struct Generator {
 }
 
 impl Generator {
-    fn new(mut dice: Dice, setup: &Setup) -> Self {
+    fn new(mut random: SeededChoices, setup: &Setup) -> Self {
         let mut verbs = Vec::new();
         for (index, &(verb, weight)) in (0..).zip(Op::VERBS) {
             let factor = match verb {
                 _ if STEADY_VERBS.contains(&verb) => 1,
-                _ if LAST_VERBS.contains(&verb) => pick(&mut dice, &[0, 0, 4]),
-                "fail" => pick(&mut dice, &[0, 0, 1, 3]),
-                _ => pick(&mut dice, &[0, 1, 1, 3]),
+                _ if LAST_VERBS.contains(&verb) => pick(&mut random, &[0, 0, 4]),
+                "fail" => pick(&mut random, &[0, 0, 1, 3]),
+                _ => pick(&mut random, &[0, 1, 1, 3]),
             };
             verbs.extend((0..weight * factor).map(|_| index));
         }
         Self {
             verbs,
-            block_names: pick(&mut dice, &[4, 12, 24, 64]),
+            block_names: pick(&mut random, &[4, 12, 24, 64]),
             device_count: setup.devices.len() as u32,
-            usual_sizes: [(); 4].map(|()| any_size_bytes(&mut dice)),
+            usual_sizes: [(); 4].map(|()| any_size_bytes(&mut random)),
             draws_left: DRAWS,
             planned: VecDeque::new(),
-            dice,
+            random,
         }
     }
 
     fn next(&mut self, runner: &Runner<'_>) -> Option<Op> {
         while self.planned.is_empty() {
             self.draws_left = self.draws_left.checked_sub(1)?;
-            let index = usize::from(pick(&mut self.dice, &self.verbs));
+            let index = usize::from(pick(&mut self.random, &self.verbs));
             let mut view = View { generator: self, runner };
             let op = Op::draw_operands(index, &mut view);
             view.plan(op);
@@ -121,7 +121,7 @@ struct View<'a> {
 
 impl Choices for View<'_> {
     fn below(&mut self, bound: u32) -> u32 {
-        self.generator.dice.below(bound)
+        self.generator.random.below(bound)
     }
 
     fn new_name(&mut self, kind: Kind) -> u16 {
@@ -150,8 +150,8 @@ impl Choices for View<'_> {
     }
 
     fn size_bytes(&mut self) -> u64 {
-        let Generator { dice, usual_sizes, .. } = self.generator;
-        if dice.one_in(3) { pick(dice, usual_sizes) } else { any_size_bytes(dice) }
+        let Generator { random, usual_sizes, .. } = self.generator;
+        if random.one_in(3) { pick(random, usual_sizes) } else { any_size_bytes(random) }
     }
 }
 
@@ -160,7 +160,7 @@ impl View<'_> {
         let Runner { names, held, .. } = self.runner;
         match kind {
             Kind::Block => {
-                names.blocks.find(BlockName(number)).is_some_and(|b| b.grip != Grip::Freed)
+                names.blocks.find(BlockName(number)).is_some_and(|b| b.held_by != HeldBy::Freed)
             }
             Kind::Stream => names.streams.find(StreamName(number)).is_some(),
             Kind::Pool => names.pools.find(PoolName(number)).is_some_and(|p| p.handle.is_some()),

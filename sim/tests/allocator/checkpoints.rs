@@ -1,7 +1,7 @@
 //! Restoring a pool, and rebuilding segments from a description.
 
 use vramsim_core::{Action, BlockInfo, BlockState, Error, PoolOptions, SegmentInfo, SizeClass};
-use vramsim_sim::device::Resources;
+use vramsim_sim::Resources;
 
 use crate::rig::{GPU, MIB, Rig};
 

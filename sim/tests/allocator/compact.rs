@@ -3,8 +3,8 @@
 use oorandom::Rand32;
 use vramsim_core::device::{CurrentDevice, DeviceApi, Workbench};
 use vramsim_core::{PoolOptions, Settings, Stream, Warning};
+use vramsim_sim::Call;
 use vramsim_sim::SimDevice;
-use vramsim_sim::device::Call;
 
 use crate::rig::{GPU, MIB, Rig};
 

@@ -2,7 +2,7 @@
 
 use vramsim_core::{PoolOptions, Refusal, Settings, Warning};
 use vramsim_sim::SimDevice;
-use vramsim_sim::device::{Call, Resources};
+use vramsim_sim::{Call, Resources};
 
 use crate::rig::{GPU, MIB, Rig};
 

@@ -2,7 +2,7 @@
 
 use vramsim_core::Error;
 use vramsim_core::device::{CurrentDevice, DeviceApi, DeviceError};
-use vramsim_sim::device::{Call, Fault, Resources};
+use vramsim_sim::{Call, Fault, Resources};
 
 use crate::rig::{GPU, MAIN, MIB, OTHER_GPU, Rig};
 

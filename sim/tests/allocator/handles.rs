@@ -2,8 +2,8 @@
 
 use vramsim_core::device::{CurrentDevice, DeviceApi};
 use vramsim_core::{DeviceId, Error, PoolOptions, Settings};
+use vramsim_sim::Resources;
 use vramsim_sim::SimDevice;
-use vramsim_sim::device::Resources;
 
 use crate::rig::{GPU, MAIN, MIB, OTHER_GPU, Rig};
 

@@ -2,7 +2,7 @@
 
 use vramsim_core::device::{Access, AccessKind, CurrentDevice, DeviceApi, Workbench};
 use vramsim_core::{BlockState, DeviceStream, PoolOptions};
-use vramsim_sim::device::{Call, Resources};
+use vramsim_sim::{Call, Resources};
 
 use crate::rig::{Block, GPU, MAIN, MIB, OTHER_GPU, Rig};
 

@@ -8,7 +8,7 @@ use oorandom::Rand32;
 use vramsim_core::device::{CurrentDevice, DeviceApi, Workbench};
 use vramsim_core::{Allocator, DeviceId, Error, PoolOptions, Settings};
 use vramsim_sim::SimDevice;
-use vramsim_sim::device::{Progress, Resources};
+use vramsim_sim::{Progress, Resources};
 
 use crate::rig::{Block, MIB, Pool};
 

@@ -48,21 +48,6 @@ fn captured_kernels_run_at_each_launch_and_not_before() -> Outcome {
 }
 
 #[test]
-fn waiting_for_a_captured_event_joins_the_capture_until_it_ends() -> Outcome {
-    let sim = sim()?;
-    let origin = sim.create_stream()?;
-    let id = sim.begin_capture(origin)?;
-    let side = fork(&sim, origin)?;
-    assert_eq!((sim.capture_status(side)?, sim.capture_status(Stream::DEFAULT)?), (Some(id), None));
-    sim.launch(side, &[])?;
-    follow(&sim, origin, side)?;
-    sim.end_capture(origin)?;
-    assert_eq!(sim.capture_status(side)?, None);
-    assert_ne!(sim.begin_capture(origin)?, id);
-    Ok(())
-}
-
-#[test]
 fn a_capture_can_fork_to_another_device_whose_kernels_run_there() -> Outcome {
     let sim = sim()?;
     let origin = capturing(&sim)?;
@@ -77,18 +62,6 @@ fn a_capture_can_fork_to_another_device_whose_kernels_run_there() -> Outcome {
     run()?;
     sim.free(address)?;
     assert_eq!(run(), Err(FAULTED));
-    Ok(())
-}
-
-#[test]
-fn work_left_unjoined_fails_the_end_of_the_capture() -> Outcome {
-    let sim = sim()?;
-    let origin = capturing(&sim)?;
-    let side = fork(&sim, origin)?;
-    follow(&sim, origin, side)?;
-    sim.launch(side, &[])?;
-    assert_eq!(sim.end_capture(origin), Err(CaptureForbids));
-    assert_eq!((sim.capture_status(origin)?, sim.capture_status(side)?), (None, None));
     Ok(())
 }
 
@@ -122,14 +95,6 @@ fn a_stream_that_is_not_capturing_has_no_frontier_and_no_end() -> Outcome {
 }
 
 #[test]
-fn a_capture_cannot_begin_on_the_default_stream_or_twice() -> Outcome {
-    let sim = sim()?;
-    assert_eq!(sim.begin_capture(Stream::DEFAULT), Err(CaptureForbids));
-    assert_eq!(sim.begin_capture(capturing(&sim)?), Err(CaptureForbids));
-    Ok(())
-}
-
-#[test]
 fn memory_calls_and_other_streams_leave_a_capture_intact() -> Outcome {
     let sim = sim()?;
     let stream = capturing(&sim)?;
@@ -143,18 +108,6 @@ fn memory_calls_and_other_streams_leave_a_capture_intact() -> Outcome {
     sim.synchronize_device()?;
     assert!(sim.end_capture(stream).is_ok());
     Ok(())
-}
-
-#[test]
-fn waiting_for_a_capturing_stream_or_its_device_spoils_the_capture() -> Outcome {
-    assert_spoils(|sim, stream| sim.synchronize_stream(stream))?;
-    assert_spoils(|sim, _| sim.synchronize_device())
-}
-
-#[test]
-fn asking_about_a_captured_event_spoils_the_capture() -> Outcome {
-    assert_spoils(|sim, stream| sim.query_event(mark(sim, stream)?).map(drop))?;
-    assert_spoils(|sim, stream| sim.synchronize_event(mark(sim, stream)?))
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What `SimDevice` does, through its public interface.
+//! What `SimDevice` does, beyond what the conformance suite holds it to.
 
 mod addresses;
 mod capture;
@@ -13,7 +13,7 @@ mod virtual_memory;
 use vramsim_core::device::DeviceError::*;
 use vramsim_core::device::*;
 use vramsim_core::{DeviceId, Stream};
-use vramsim_sim::device::*;
+use vramsim_sim::*;
 
 type Outcome = DeviceResult<()>;
 

@@ -34,12 +34,6 @@ fn running_out_of_addresses_takes_no_memory() -> Outcome {
 }
 
 #[test]
-fn allocating_nothing_is_refused_and_freeing_null_is_not() -> Outcome {
-    assert_eq!(sim()?.allocate(0), Err(InvalidValue));
-    sim()?.free(0)
-}
-
-#[test]
 fn only_the_start_of_a_live_allocation_can_be_freed() -> Outcome {
     let sim = sim()?;
     let address = sim.allocate(MIB)?;

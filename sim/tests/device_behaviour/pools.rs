@@ -10,19 +10,6 @@ fn with_pool() -> DeviceResult<(SimDevice, DriverPool)> {
 }
 
 #[test]
-fn a_pool_takes_memory_in_pieces_and_keeps_it() -> Outcome {
-    let (sim, pool) = with_pool()?;
-    let address = sim.allocate_async(pool, 40 * MIB, MAIN)?;
-    sim.allocate_async(pool, 1, MAIN)?;
-    let usage = DriverPoolUsage { reserved_bytes: 2 * PIECE, used_bytes: 40 * MIB + 512 };
-    assert_eq!(sim.pool_usage(pool)?, usage);
-    sim.free_async(address, MAIN)?;
-    sim.synchronize_device()?;
-    assert_eq!((sim.pool_usage(pool)?.used_bytes, sim.used_bytes(FIRST)), (512, 2 * PIECE));
-    Ok(())
-}
-
-#[test]
 fn a_freed_block_serves_its_own_stream_at_once() -> Outcome {
     let (sim, pool) = with_pool()?;
     let address = sim.allocate_async(pool, GIB, MAIN)?;

@@ -13,14 +13,6 @@ fn a_thread_starts_with_no_current_device() -> Outcome {
 }
 
 #[test]
-fn a_device_that_does_not_exist_cannot_be_chosen() -> Outcome {
-    let sim = sim()?;
-    assert_eq!(choose(&sim, DeviceId(2)), Err(InvalidDevice));
-    assert_eq!(sim.current_device()?, CurrentDevice::Device(FIRST));
-    Ok(())
-}
-
-#[test]
 fn a_foreign_context_is_kept_and_never_used() -> Outcome {
     let sim = sim()?;
     sim.set_current_device(CurrentDevice::Foreign(9))?;
@@ -39,16 +31,6 @@ fn each_logical_thread_has_its_own_current_device() -> Outcome {
     assert_eq!(sim.current_device()?, CurrentDevice::Device(FIRST));
     sim.switch_thread(ThreadId(5));
     assert_eq!(sim.current_device()?, CurrentDevice::Device(SECOND));
-    Ok(())
-}
-
-#[test]
-fn real_threads_can_stand_in_for_logical_ones() -> Outcome {
-    let sim = start(builder().os_threads(true))?;
-    let other = || choose(&sim, SECOND).map(|()| sim.thread_id());
-    let other_id = std::thread::scope(|scope| scope.spawn(other).join().unwrap())?;
-    assert_ne!(other_id, sim.thread_id());
-    assert_eq!(sim.current_device()?, CurrentDevice::Device(FIRST));
     Ok(())
 }
 

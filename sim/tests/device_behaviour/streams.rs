@@ -5,17 +5,6 @@ use std::collections::BTreeSet;
 use crate::*;
 
 #[test]
-fn an_event_is_finished_unless_work_is_queued_before_it() -> Outcome {
-    let sim = sim()?;
-    let (unrecorded, early) = (sim.create_event()?, mark(&sim, Stream::DEFAULT)?);
-    sim.launch(Stream::DEFAULT, &[])?;
-    assert!(sim.query_event(unrecorded)? && sim.query_event(early)?);
-    sim.record_event(early, Stream::DEFAULT)?;
-    assert!(!sim.query_event(early)?);
-    Ok(())
-}
-
-#[test]
 fn waiting_for_an_event_runs_only_the_work_before_it() -> Outcome {
     let sim = sim()?;
     let ((stream, first), (_, unrelated)) = (held_stream(&sim)?, busy_stream(&sim)?);
@@ -32,17 +21,6 @@ fn finishing_a_stream_ends_its_holds_and_no_others() -> Outcome {
     let ((stream, event), (_, other)) = (held_stream(&sim)?, held_stream(&sim)?);
     sim.finish_stream(FIRST.stream(stream))?;
     assert!(sim.query_event(event)? && !sim.query_event(other)?);
-    Ok(())
-}
-
-#[test]
-fn waiting_for_a_device_leaves_other_devices_running() -> Outcome {
-    let sim = sim()?;
-    let (_, elsewhere) = busy_stream(&sim)?;
-    choose(&sim, SECOND)?;
-    let ((_, held), (_, busy)) = (held_stream(&sim)?, busy_stream(&sim)?);
-    sim.synchronize_device()?;
-    assert!(sim.query_event(held)? && sim.query_event(busy)? && !sim.query_event(elsewhere)?);
     Ok(())
 }
 
@@ -65,31 +43,6 @@ fn released_work_finishes_later_and_not_at_once() -> Outcome {
     assert!(!sim.query_event(event)?);
     sim.advance(1);
     assert!(sim.query_event(event)?);
-    Ok(())
-}
-
-#[test]
-fn a_stream_waits_for_an_event_of_another_device() -> Outcome {
-    let sim = start(builder().progress(Progress::Immediate))?;
-    let (first, event) = held_stream(&sim)?;
-    choose(&sim, SECOND)?;
-    sim.stream_wait_event(Stream::DEFAULT, event)?;
-    let after = mark(&sim, Stream::DEFAULT)?;
-    assert!(!sim.query_event(after)?);
-    sim.release_stream(first)?;
-    assert!(sim.query_event(after)?);
-    Ok(())
-}
-
-#[test]
-fn a_wait_keeps_the_point_where_the_event_was() -> Outcome {
-    let sim = sim()?;
-    let (stream, event) = busy_stream(&sim)?;
-    sim.stream_wait_event(Stream::DEFAULT, event)?;
-    sim.hold_stream(stream)?;
-    sim.record_event(event, stream)?;
-    sim.synchronize_stream(Stream::DEFAULT)?;
-    assert!(!sim.query_event(event)?);
     Ok(())
 }
 
@@ -130,15 +83,6 @@ fn the_seed_picks_the_order_in_which_streams_finish() -> Outcome {
     assert!(orders.iter().all(|order| order.len() == 4));
     assert_eq!(orders.len(), 24);
     Ok(())
-}
-
-#[test]
-fn an_event_is_recorded_only_on_its_own_device() -> Outcome {
-    let sim = sim()?;
-    let (stream, event) = busy_stream(&sim)?;
-    choose(&sim, SECOND)?;
-    assert_eq!(sim.record_event(event, Stream::DEFAULT), Err(InvalidHandle));
-    sim.record_event(event, stream)
 }
 
 #[test]

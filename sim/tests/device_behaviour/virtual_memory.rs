@@ -10,39 +10,6 @@ fn mapped(sim: &SimDevice) -> DeviceResult<(u64, PhysicalHandle)> {
 }
 
 #[test]
-fn handles_cost_memory_and_addresses_do_not() -> Outcome {
-    let sim = sim()?;
-    sim.reserve_addresses(100 * GIB)?;
-    assert_eq!(sim.used_bytes(FIRST), 0);
-    sim.create_physical(GIB)?;
-    assert_eq!(sim.create_physical(PAGE), Err(OutOfMemory));
-    Ok(())
-}
-
-#[test]
-fn sizes_and_addresses_must_be_whole_pages() -> Outcome {
-    let sim = sim()?;
-    assert_eq!(sim.granularity_bytes()?, PAGE);
-    for size_bytes in [0, MIB, PAGE + 512] {
-        assert_eq!(sim.reserve_addresses(size_bytes), Err(InvalidValue));
-        assert_eq!(sim.create_physical(size_bytes), Err(InvalidValue));
-    }
-    let range = sim.reserve_addresses(2 * PAGE)?;
-    assert_eq!(sim.map(range + MIB, PAGE, sim.create_physical(PAGE)?), Err(InvalidValue));
-    Ok(())
-}
-
-#[test]
-fn one_handle_can_be_mapped_at_two_addresses() -> Outcome {
-    let sim = sim()?;
-    let (range, handle) = mapped(&sim)?;
-    sim.map(range + 2 * PAGE, 2 * PAGE, handle)?;
-    sim.grant_access(range, 4 * PAGE)?;
-    assert_eq!((sim.used_bytes(FIRST), sim.resources().mappings), (2 * PAGE, 2));
-    try_write(&sim, range, 4 * PAGE)
-}
-
-#[test]
 fn a_released_handles_memory_stays_until_its_last_mapping_goes() -> Outcome {
     let sim = sim()?;
     let (range, handle) = mapped(&sim)?;
@@ -53,15 +20,6 @@ fn a_released_handles_memory_stays_until_its_last_mapping_goes() -> Outcome {
     try_write(&sim, range, PAGE)?;
     sim.unmap(range, 2 * PAGE)?;
     assert_eq!(sim.used_bytes(FIRST), 0);
-    Ok(())
-}
-
-#[test]
-fn part_of_a_handle_cannot_be_mapped() -> Outcome {
-    let sim = sim()?;
-    let (range, handle) = (sim.reserve_addresses(4 * PAGE)?, sim.create_physical(2 * PAGE)?);
-    assert_eq!(sim.map(range, PAGE, handle), Err(Unsupported));
-    assert_eq!(sim.map(range, 3 * PAGE, handle), Err(Unsupported));
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! Incident 1: the back end is chosen twice.
 
 use vramsim_core::{Result, Settings};
-use vramsim_sim::check::Rule;
+use vramsim_sim::Rule;
 use vramsim_sim::subject::{Command, Handles, Reply, Subject, tampered};
 
 use crate::{assert_breaks, assert_seeds_find, failure_of};

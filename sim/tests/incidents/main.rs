@@ -9,7 +9,7 @@ mod workspace;
 
 use std::path::Path;
 
-use vramsim_sim::check::Rule;
+use vramsim_sim::Rule;
 use vramsim_sim::run::{Failure, Verdict, run, run_with};
 use vramsim_sim::scenario::Scenario;
 use vramsim_sim::simulate::run_seed;

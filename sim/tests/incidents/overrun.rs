@@ -2,8 +2,8 @@
 
 use vramsim_core::device::DeviceError;
 use vramsim_core::{Allocator, DeviceId, Error, Settings};
+use vramsim_sim::Rule;
 use vramsim_sim::SimDevice;
-use vramsim_sim::check::Rule;
 use vramsim_sim::run::{Verdict, run};
 use vramsim_sim::scenario::Scenario;
 use vramsim_sim::subject::{Command, Subject, tampered};

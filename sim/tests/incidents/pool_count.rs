@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use vramsim_core::{DeviceId, PoolId, Result};
-use vramsim_sim::check::Rule;
+use vramsim_sim::Rule;
 use vramsim_sim::subject::{Command, Handles, Key, Reply, Subject, tampered};
 
 use crate::{assert_breaks, assert_seeds_find, failure_of};

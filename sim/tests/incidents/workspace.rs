@@ -2,7 +2,7 @@
 
 use vramsim_core::device::CurrentDevice;
 use vramsim_core::{DeviceApi, Purpose, Request, Result};
-use vramsim_sim::check::Rule;
+use vramsim_sim::Rule;
 use vramsim_sim::subject::{Command, Handles, Reply, Subject, tampered};
 
 use crate::{assert_breaks, assert_seeds_find, failure_of};

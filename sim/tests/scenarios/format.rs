@@ -195,7 +195,7 @@ fn the_manual_lists_every_word() {
         assert!(scenarios.contains(&format!("`{word}")), "{word}");
     }
     let simulator = include_str!("../../../docs/simulator.md");
-    for rule in vramsim_sim::check::Rule::ALL {
+    for rule in vramsim_sim::Rule::ALL {
         assert!(simulator.contains(&format!("`{rule}`")), "{rule}");
     }
 }

@@ -2,9 +2,9 @@
 
 use vramsim_core::device::{CurrentDevice, EventHandle, PhysicalHandle, VirtualMemory};
 use vramsim_core::{DeviceApi, DeviceId, Error, Request, Result};
-use vramsim_sim::check::{Path, Rule};
 use vramsim_sim::run::{Verdict, run, run_with};
 use vramsim_sim::subject::{Command, Handles, Reply, Subject, tampered};
+use vramsim_sim::{Path, Rule};
 
 use crate::scenario;
 

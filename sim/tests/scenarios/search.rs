@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use proptest::prelude::*;
 use vramsim_core::DeviceApi;
-use vramsim_sim::check::{Path, Rule};
 use vramsim_sim::run::{Verdict, run, run_with};
 use vramsim_sim::scenario::Scenario;
 use vramsim_sim::simulate::{Plan, Shard, Summary, fail_each_call, run_seed, simulate};
 use vramsim_sim::subject::{Command, Handles, Reply, Subject, shipped, tampered};
+use vramsim_sim::{Path, Rule};
 
 use crate::{any_program, scenario, seeded};
 

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use vramsim_core::device::DeviceError;
 use vramsim_core::{Allocator, DeviceId, Error, Refusal, Request, Settings, SettingsError};
 use vramsim_sim::SimDevice;
-use vramsim_sim::check::{Rule, Watched};
+use vramsim_sim::{Rule, Watched};
 use vramsim_sim::run::{Verdict, run_on};
 use vramsim_sim::scenario::Scenario;
 use vramsim_sim::subject::{Command, Reply, Subject};
@@ -106,7 +106,7 @@ impl Subject for Checked {
 
 impl Checked {
     fn growth_calls(&self) -> u64 {
-        use vramsim_sim::device::Call::{Allocate, CreatePhysical};
+        use vramsim_sim::Call::{Allocate, CreatePhysical};
         self.sim.call_count_of(Allocate) + self.sim.call_count_of(CreatePhysical)
     }
 

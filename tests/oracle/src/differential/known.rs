@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use vramsim_core::{Action, Allocator, DeviceId, PoolId, Settings, TorchVersion};
-use vramsim_sim::check::Watched;
+use vramsim_sim::Watched;
 use vramsim_sim::subject::Command;
 
 use super::compare::{Exchange, is_release};

@@ -15,7 +15,7 @@ pub use compare::{Difference, gist};
 use devices::Ours;
 pub use tally::{Counts, Tally};
 use twin::{Parting, Twin};
-use vramsim_sim::check::Rule;
+use vramsim_sim::Rule;
 use vramsim_sim::run::{Verdict, run_on};
 use vramsim_sim::scenario::Scenario;
 use vramsim_sim::subject::{Command, Reply, Subject};

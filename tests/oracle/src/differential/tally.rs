@@ -5,7 +5,7 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 use vramsim_core::{Action, Allocator};
-use vramsim_sim::check::Watched;
+use vramsim_sim::Watched;
 use vramsim_sim::subject::Command;
 
 use super::compare::{Exchange, is_release};

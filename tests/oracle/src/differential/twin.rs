@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use vramsim_core::{Allocator, DeviceId, Error, Result, Settings, SettingsError};
-use vramsim_sim::check::Watched;
+use vramsim_sim::Watched;
 use vramsim_sim::subject::{Command, Handles, Reply, Subject};
 
 use super::compare::{Difference, Exchange, compare_segments};

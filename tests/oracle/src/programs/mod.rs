@@ -3,7 +3,7 @@
 mod seeded;
 
 pub use seeded::of_seed;
-use vramsim_sim::device::{Call, Progress};
+use vramsim_sim::{Call, Progress};
 use vramsim_sim::scenario::{Op, Scenario, Setup, Timing};
 
 use crate::pytorch::Release;

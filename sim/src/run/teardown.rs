@@ -10,7 +10,7 @@ use crate::subject::Command;
 
 impl Runner<'_> {
     /// The checker judges every result here, so the runner can ignore them.
-    pub(super) fn wind_up(&mut self) -> Result<(), Failure> {
+    pub(super) fn tear_down(&mut self) -> Result<(), Failure> {
         self.settle()?;
         self.latest = None;
         self.audit();
@@ -63,7 +63,7 @@ impl Runner<'_> {
                 .on_stream(user, |device| device.synchronize_stream(user.stream))
                 .or_else(|_| self.on_device(user.device, Watched::synchronize_device));
         }
-        self.device.checker().excuse_uses(id);
+        self.device.checker().forget_uses(id);
     }
 
     /// The live blocks that no handle owns.
@@ -96,7 +96,7 @@ impl Runner<'_> {
         self.require_allocator()?;
         // Only handles keep the allocator alive, so the memory of these may go at any time.
         for id in self.detached_blocks() {
-            self.device.checker().forfeit(id);
+            self.device.checker().free_unreported(id);
         }
         self.has_allocator = false;
         self.command(&Command::DropAllocator).map(drop)

@@ -8,31 +8,31 @@ use super::memory::Piece;
 use super::order::Stamps;
 
 #[derive(Clone)]
-pub(super) enum Tenant {
+pub(super) enum Owner {
     /// The live block at this address.
     Block(u64),
     /// A freed block, whose work may touch the memory up to these points.
-    Departed(Stamps),
+    Freed(Stamps),
 }
 
 /// Disjoint pieces, by place. Memory that is not listed has never been used, or is known idle.
 #[derive(Default)]
-pub(super) struct Tenancy(BTreeMap<u64, (Piece, Tenant)>);
+pub(super) struct Owners(BTreeMap<u64, (Piece, Owner)>);
 
-pub(super) type Tenants = SmallVec<[(Piece, Tenant); 2]>;
+pub(super) type OwnedPieces = SmallVec<[(Piece, Owner); 2]>;
 
-impl Tenancy {
-    /// Lists a piece, which must have no tenant.
-    pub fn insert(&mut self, piece: Piece, tenant: Tenant) {
-        self.0.insert(piece.place, (piece, tenant));
+impl Owners {
+    /// Lists a piece, which must have no owner.
+    pub fn insert(&mut self, piece: Piece, owner: Owner) {
+        self.0.insert(piece.place, (piece, owner));
     }
 
-    /// Takes out the tenants of a piece's memory, cut to fit it.
-    pub fn evict(&mut self, piece: Piece) -> Tenants {
-        let (mut tenants, wanted) = (Tenants::new(), piece.places());
+    /// Takes out the owners of a piece's memory, cut to fit it.
+    pub fn remove(&mut self, piece: Piece) -> OwnedPieces {
+        let (mut owners, wanted) = (OwnedPieces::new(), piece.places());
         while let Some((_, &(held, _))) = self.0.range(..wanted.end).next_back()
             && held.shares_memory_with(piece)
-            && let Some((_, tenant)) = self.0.remove(&held.place)
+            && let Some((_, owner)) = self.0.remove(&held.place)
         {
             let part = |start: u64, end: u64| Piece {
                 address: held.address + (start - held.place),
@@ -42,14 +42,14 @@ impl Tenancy {
             let (start, end) = (held.place.max(wanted.start), held.places().end.min(wanted.end));
             for rest in [part(held.place, start), part(end, held.places().end)] {
                 if rest.size_bytes > 0 {
-                    self.insert(rest, tenant.clone());
+                    self.insert(rest, owner.clone());
                 }
             }
-            tenants.push((part(start, end), tenant));
+            owners.push((part(start, end), owner));
             if start == wanted.start {
                 break;
             }
         }
-        tenants
+        owners
     }
 }
