@@ -5,131 +5,92 @@
 //! it runs `compact` again with every block filled and verified, and sets the memory that the driver
 //! says is taken beside what the simulator predicted. It fails if they differ or a pattern is wrong.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use vramsim_core::device::{Access, AccessKind, CurrentDevice, Workbench};
-use vramsim_core::{Allocator, Block, DeviceApi, DeviceId, DeviceStream, Settings};
+use vramsim_core::{Allocator, DeviceApi, Settings};
 use vramsim_gpu::CudaDevice;
-use vramsim_replay::{Program, Step, Trial, replay};
+use vramsim_replay::{DEVICE, DeviceStreams, Interpreter, Program, Step, Trial, replay};
 
-const DEVICE: DeviceId = DeviceId(0);
 const MIB: u64 = 1 << 20;
 /// Page tables and the timing of other streams move the driver's count by less than this.
 const TOLERANCE: f64 = 0.01;
 
-struct Player {
-    allocator: Allocator<CudaDevice>,
-    checks_data: bool,
-    /// By the recording's handle. `None` stands for the streams that it does not name.
-    streams: BTreeMap<Option<u64>, DeviceStream>,
-    /// By slot, each with its pattern.
-    blocks: BTreeMap<u32, (Block<CudaDevice>, u32)>,
-    in_allocator: Duration,
-    least_free_bytes: u64,
+type Gpu = Interpreter<CudaDevice, DeviceStreams>;
+
+fn start(driver: &CudaDevice, conf: &str, program: &Program) -> Result<Gpu> {
+    ensure!(program.start.is_empty(), "it begins mid-run");
+    let allocator = Allocator::new(driver.on_same_contexts(), Settings::parse(conf)?)?;
+    let recorded = program.entries.iter().filter_map(|entry| match entry.step {
+        Step::Allocate { stream, .. } => Some(stream),
+        _ => None,
+    });
+    let streams = DeviceStreams::new(allocator.driver(), recorded.collect::<BTreeSet<_>>().len())?;
+    Ok(Interpreter::new(allocator, streams, program))
 }
 
-impl Player {
-    fn new(driver: &CudaDevice, conf: &str, checks_data: bool) -> Result<Self> {
-        let allocator = Allocator::new(driver.on_same_contexts(), Settings::parse(conf)?)?;
-        let (streams, blocks, in_allocator) = Default::default();
-        Ok(Self {
-            allocator,
-            checks_data,
-            streams,
-            blocks,
-            in_allocator,
-            least_free_bytes: u64::MAX,
-        })
-    }
+/// The steps to run. The settings are the benchmark's, and other streams always keep up.
+fn steps(program: &Program) -> impl Iterator<Item = &Step> {
+    let steps = program.entries.iter().map(|entry| &entry.step);
+    steps.filter(|step| !matches!(step, Step::Finish(_) | Step::SetExpandable(_)))
+}
 
-    fn stream(&mut self, name: Option<u64>) -> Result<DeviceStream> {
-        if !self.streams.contains_key(&name) {
-            self.streams.insert(name, DEVICE.stream(self.allocator.driver().create_stream()?));
-        }
-        Ok(self.streams[&name])
-    }
-
-    fn timed<T>(&mut self, call: impl FnOnce(&Allocator<CudaDevice>) -> T) -> T {
+fn milliseconds_in_allocator(driver: &CudaDevice, conf: &str, program: &Program) -> Result<f64> {
+    let (mut gpu, mut total) = (start(driver, conf, program)?, Duration::ZERO);
+    for step in steps(program) {
         let start = Instant::now();
-        let result = call(&self.allocator);
-        self.in_allocator += start.elapsed();
-        result
+        gpu.run(step)?;
+        total += start.elapsed();
+        if let Step::Free { after: Some(work), .. } = *step {
+            gpu.run(&Step::Finish(work))?;
+        }
     }
+    ensure!(gpu.failures == 0, "it does not fit");
+    Ok(total.as_secs_f64() * 1e3)
+}
 
-    fn launch(&self, block: &Block<CudaDevice>, kind: AccessKind, on: DeviceStream) -> Result<()> {
-        let access = Access { address: block.address(), size_bytes: block.size_bytes(), kind };
-        if self.checks_data {
-            self.allocator.driver().launch(on.stream, &[access])?;
+/// Fills and verifies every block, and returns the most memory that the driver said was taken.
+fn checked_peak_bytes(driver: &CudaDevice, program: &Program) -> Result<u64> {
+    let mut gpu = start(driver, "backend:compact", program)?;
+    let (allocator, mut checks) = (gpu.allocator.clone(), HashMap::new());
+    let (device, settings) = (allocator.driver(), allocator.settings()?);
+    // Streams and the kernels take memory of their own, so they come before the count.
+    device.launch(device.create_stream()?, &[])?;
+    let before_bytes = device.memory_info()?.free_bytes;
+    let mut least_free_bytes = before_bytes;
+    for (word, step) in (1..).zip(steps(program)) {
+        if let Step::Free { block, .. } = step
+            && let Some((stream, check)) = checks.remove(block)
+        {
+            device.launch(stream, &[check])?;
         }
-        Ok(())
+        gpu.run_promptly(step)?;
+        if let Step::Allocate { block: Some(block), size_bytes, stream, .. } = *step {
+            let address = gpu.address(block).context("it does not fit")?;
+            let (stream, size_bytes) =
+                (gpu.streams.get(stream), settings.rounded_bytes(size_bytes));
+            let access = |kind| Access { address, size_bytes, kind };
+            device.launch(stream, &[access(AccessKind::Fill(word))])?;
+            checks.insert(block, (stream, access(AccessKind::Verify(word))));
+            least_free_bytes = least_free_bytes.min(device.memory_info()?.free_bytes);
+        }
     }
-
-    fn step(&mut self, step: &Step, word: u32) -> Result<()> {
-        match *step {
-            Step::Allocate { block: Some(slot), size_bytes, stream, .. } => {
-                let on = self.stream(Some(stream.0))?;
-                let block = self.timed(|allocator| allocator.allocate(size_bytes, on))?;
-                self.launch(&block, AccessKind::Fill(word), on)?;
-                self.blocks.insert(slot.0, (block, word));
-                if self.checks_data {
-                    let free_bytes = self.allocator.driver().memory_info()?.free_bytes;
-                    self.least_free_bytes = self.least_free_bytes.min(free_bytes);
-                }
-            }
-            Step::Free { block, after } => {
-                let (block, word) = self.blocks.remove(&block.0).context("it begins mid-run")?;
-                self.launch(&block, AccessKind::Verify(word), block.stream())?;
-                if after.is_some() {
-                    let user = self.stream(None)?;
-                    self.timed(|_| block.record_stream(user))?;
-                }
-                self.timed(|_| block.free())?;
-                // Other streams keep up, as in the trial that this is compared with.
-                if after.is_some() {
-                    let user = self.stream(None)?;
-                    self.allocator.driver().synchronize_stream(user.stream)?;
-                }
-            }
-            Step::EmptyCache => self.timed(Allocator::empty_cache)?,
-            _ => {}
-        }
-        Ok(())
-    }
-
-    /// Returns the most memory that the driver said was taken, if data is checked.
-    fn play(&mut self, program: &Program) -> Result<u64> {
-        // Streams and the kernels take memory of their own, so they come before the count.
-        for entry in &program.entries {
-            if let Step::Allocate { stream, .. } = entry.step {
-                self.stream(Some(stream.0))?;
-            }
-        }
-        let side = self.stream(None)?;
-        self.allocator.driver().launch(side.stream, &[])?;
-        let before_bytes = self.allocator.driver().memory_info()?.free_bytes;
-        (1..).zip(&program.entries).try_for_each(|(word, entry)| self.step(&entry.step, word))?;
-        for (block, word) in self.blocks.values() {
-            self.launch(block, AccessKind::Verify(*word), block.stream())?;
-        }
-        self.allocator.driver().synchronize_device()?;
-        ensure!(!self.allocator.driver().take_mismatch()?, "a block lost its pattern");
-        Ok(before_bytes.saturating_sub(self.least_free_bytes))
-    }
+    checks.into_values().try_for_each(|(stream, check)| device.launch(stream, &[check]))?;
+    device.synchronize_device()?;
+    ensure!(!device.take_mismatch()?, "a block lost its pattern");
+    Ok(before_bytes - least_free_bytes)
 }
 
 fn measure(driver: &CudaDevice, path: &str) -> Result<bool> {
     let snapshot = vramsim_traces::read_path(path, drop)?;
     let program =
         replay(&snapshot, DEVICE, &Default::default())?.context("it has no history")?.program;
-    let time_ms = |conf| -> Result<f64> {
-        let mut player = Player::new(driver, conf, false)?;
-        player.play(&program).map(|_| player.in_allocator.as_secs_f64() * 1e3)
-    };
+    let time_ms = |conf| milliseconds_in_allocator(driver, conf, &program);
     let (expandable_ms, compact_ms) =
         (time_ms("expandable_segments:True")?, time_ms("backend:compact")?);
-    let held_bytes = Player::new(driver, "backend:compact", true)?.play(&program)?;
+    let held_bytes = checked_peak_bytes(driver, &program)?;
     let mut trial = Trial::new(Settings::parse("backend:compact")?);
     (trial.seed, trial.capacity_bytes) =
         (Trial::PROMPT_SEED, Some(driver.memory_info()?.total_bytes));

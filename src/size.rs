@@ -28,30 +28,20 @@ pub enum ParseSizeError {
 /// ```
 pub fn parse_size(text: &str) -> Result<u64, ParseSizeError> {
     let typed = || text.trim().to_owned();
-    let compact: String = text.chars().filter(|c| !c.is_whitespace() && *c != '_').collect();
+    let compact: String = text.split_whitespace().collect::<String>().to_ascii_lowercase();
     let number = compact.trim_end_matches(char::is_alphabetic);
-    let unit = compact[number.len()..].to_ascii_lowercase();
-    let shift = unit_shift(&unit).ok_or_else(|| ParseSizeError::Malformed(typed()))?;
+    let unit = compact[number.len()..].replace("bytes", "b").replace("byte", "b");
     let number = without_commas(number).ok_or_else(|| ParseSizeError::AmbiguousComma(typed()))?;
-    let bytes = match (number.parse::<u64>(), number.parse::<f64>()) {
-        (Ok(whole), _) => u128::from(whole) << shift,
-        (_, Ok(value)) if value.is_sign_positive() => (value * (1u64 << shift) as f64) as u128,
-        _ => return Err(ParseSizeError::Malformed(typed())),
-    };
-    let bytes = u64::try_from(bytes).map_err(|_| ParseSizeError::TooLarge(typed()))?;
+    let zero = if number.starts_with('.') && number.len() > 1 { "0" } else { "" };
+    let bytes = parse_size::Config::new().with_binary().parse_size([zero, &number, &unit].concat());
+    let bytes = bytes.map_err(|error| match error {
+        parse_size::Error::PosOverflow => ParseSizeError::TooLarge(typed()),
+        _ => ParseSizeError::Malformed(typed()),
+    })?;
     if unit.is_empty() && bytes < LEAST_BARE_BYTES {
         return Err(ParseSizeError::MissingUnit(typed()));
     }
     Ok(bytes)
-}
-
-fn unit_shift(unit: &str) -> Option<u32> {
-    if matches!(unit, "" | "b" | "byte" | "bytes") {
-        return Some(0);
-    }
-    let (prefix, rest) = unit.split_at_checked(1)?;
-    let position = "kmgt".find(prefix).filter(|_| matches!(rest, "" | "b" | "i" | "ib"))?;
-    Some(10 * (position as u32 + 1))
 }
 
 /// Groups of three after commas are thousands, as in `15,109MiB`, which our own output prints.
@@ -71,11 +61,13 @@ mod tests {
     #[test]
     fn every_spelling_of_a_unit_is_binary() {
         for text in
-            ["24GiB", "24G", "24gb", " 24 GB ", "24Gi", "24576MiB", "24,576 MiB", "25769803776"]
+            ["24GiB", "24G", "24gb", " 24 GB ", "24Gi", "24576MiB", "24,576 MiB", "25_769_803_776"]
         {
             assert_eq!(parse_size(text), Ok(24 << 30), "{text}");
         }
         assert_eq!(parse_size("0.5T"), Ok(1 << 39));
+        assert_eq!(parse_size(".5T"), Ok(1 << 39));
+        assert_eq!(parse_size("1.5e9"), Ok(1_500_000_000));
         assert_eq!(parse_size("3k"), Ok(3072));
         assert_eq!(parse_size("512 bytes"), Ok(512));
     }

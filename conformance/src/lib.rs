@@ -14,6 +14,7 @@
 mod case;
 mod contract;
 mod data;
+mod lockstep;
 mod planted;
 #[cfg(unix)]
 mod process;
@@ -21,7 +22,6 @@ mod programs;
 mod report;
 mod suite;
 mod tested;
-mod twins;
 
 #[cfg(unix)]
 #[doc(hidden)]

@@ -9,7 +9,7 @@ use vramsim_core::device::Workbench;
 use crate::case::{Outcome, Stop};
 #[cfg(unix)]
 use crate::process::{self, Children};
-use crate::{Case, Report, contract, data, planted, programs, twins};
+use crate::{Case, Report, contract, data, lockstep, planted, programs};
 
 /// A driver under test. Cases that switch devices need it to have two.
 pub type Device = Arc<dyn Workbench>;
@@ -84,7 +84,7 @@ impl Suite {
     /// The same, telling `starting` the name of each case before it runs.
     pub fn run_watched(self, mut starting: impl FnMut(&str)) -> Report {
         let planned = contract::cases().chain(programs::scenarios()).chain(programs::random());
-        let planned = planned.chain(twins::cases()).chain(data::cases()).chain(planted::cases());
+        let planned = planned.chain(lockstep::cases()).chain(data::cases()).chain(planted::cases());
         #[cfg(unix)]
         let planned = planned.chain(process::cases(self.children.as_ref()));
         let is_wanted = |planned: &Planned| {

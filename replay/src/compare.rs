@@ -1,9 +1,7 @@
-//! Holds the allocator's events and final state against the recording's.
+//! Compares the allocator's events and final state with the recording's.
 
 use vramsim_core::{Action, BlockState, Event, SegmentInfo, Stream, Tag};
-use vramsim_traces::TraceEvent;
-
-use super::recording::Recording;
+use vramsim_traces::{Recording, TraceEvent};
 
 /// What an event says, on either side of a comparison.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,6 +1,7 @@
 //! Why a snapshot cannot be replayed at all.
 
 use vramsim_core::SettingsError;
+use vramsim_traces::Inconsistency;
 
 /// Why a snapshot cannot be replayed at all. A divergence is a result, not one of these.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -15,4 +16,10 @@ pub enum ReplayError {
     /// The allocator refused the settings or the recorded state.
     #[error(transparent)]
     Allocator(#[from] vramsim_core::Error),
+}
+
+impl From<Inconsistency> for ReplayError {
+    fn from(inconsistency: Inconsistency) -> Self {
+        Self::Inconsistent(inconsistency.problem)
+    }
 }

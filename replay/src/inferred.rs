@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 
 use vramsim_core::{BlockState, TorchVersion};
 
-use super::infer::Inference;
-use super::program::{Program, Step};
+use crate::infer::Inference;
+use crate::program::{Program, Step};
 
 /// What kept the allocator from growing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,7 +100,8 @@ impl Inferred {
         };
         let (mut held, mut was_polled) = (BTreeSet::new(), false);
         for entry in &program.entries {
-            // Reuse within a capture is played by leaving the scope to poll, which is no new scope.
+            // To reuse a block within a capture, the program leaves the scope, polls and enters it
+            // again. That does not count as another scope.
             let resumes = std::mem::replace(&mut was_polled, entry.step == Step::PollFrees);
             let calls = match entry.step {
                 Step::EmptyCache => &mut inferred.empty_cache_calls,

@@ -4,9 +4,13 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 use vramsim_core::{Action, PoolId, SegmentInfo, Settings};
+use vramsim_traces::Snapshot;
 
-use super::runner::DEVICE;
-use super::{Replay, ReplayError, Source, Step};
+use crate::compact::CompactRecording;
+use crate::error::ReplayError;
+use crate::interpreter::DEVICE;
+use crate::program::Step;
+use crate::replay::{Replay, Source};
 
 /// Our allocator's state just after one recorded event. It is PyTorch's up to the first divergence.
 /// Of a history that is not compared, it is the recorded state.
@@ -21,7 +25,7 @@ pub struct Moment<'a> {
     pub pool: PoolId,
     /// The settings in force.
     pub settings: Settings,
-    pub(super) requests: &'a FxHashMap<u64, usize>,
+    requests: &'a FxHashMap<u64, usize>,
 }
 
 impl Moment<'_> {
@@ -35,12 +39,30 @@ impl Replay {
     /// Runs the replay again, and shows `visit` the state after each of `events`, in order.
     pub fn visit(
         &self,
+        snapshot: &Snapshot,
         events: &BTreeSet<usize>,
         mut visit: impl FnMut(Moment<'_>),
     ) -> Result<(), ReplayError> {
         let mut player = match &self.source {
-            Source::Played(script) => script.start(&self.program)?,
-            Source::Recorded(history) => return history.visit(events, visit),
+            Source::Played(playback) => playback.start(&self.program)?,
+            Source::Recorded(settings) => {
+                let recording = CompactRecording::new(self.recording(snapshot), settings)?;
+                let mut state = recording.start()?;
+                for &event in events.range(..self.events) {
+                    state.advance_through(event)?;
+                    let requests = state
+                        .blocks()
+                        .map(|(it, lifetime)| Some((it.address, lifetime.allocated()?)));
+                    visit(Moment {
+                        event,
+                        segments: state.segments(DEVICE, settings),
+                        pool: recording.pool_of(event),
+                        settings: Settings::clone(settings),
+                        requests: &requests.flatten().collect(),
+                    });
+                }
+                return Ok(());
+            }
         };
         let mut entries = self.program.entries.iter().peekable();
         let (mut requests, mut pools) = (FxHashMap::default(), Vec::new());
@@ -56,7 +78,7 @@ impl Replay {
                     _ => {}
                 }
             }
-            let allocator = &player.runner.allocator;
+            let allocator = &player.simulation.allocator;
             visit(Moment {
                 event,
                 segments: allocator.segments(DEVICE)?,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use vramsim_core::{PoolId, SegmentInfo, Stream, Tag};
+use vramsim_core::{BlockState, PoolId, SegmentInfo, Stream, Tag};
 
 /// The program's name for a block. Names are reused once a block's free has completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -98,4 +98,22 @@ pub struct Program {
     pub no_split_pools: BTreeSet<PoolId>,
     /// What happened next.
     pub entries: Vec<Entry>,
+}
+
+impl Program {
+    /// The bytes that the program had asked for, and not yet freed, when the history began.
+    pub fn live_bytes_at_start(&self) -> u64 {
+        let pending: BTreeSet<_> = self.start_pending.iter().map(|(slot, _)| slot.0).collect();
+        let blocks = self.start.iter().flat_map(|segment| segment.layout.requested_sizes());
+        blocks.filter(|(slot, _)| !pending.contains(&slot.0)).map(|(_, bytes)| bytes).sum()
+    }
+}
+
+impl Layout {
+    /// The name and requested size of each block that is in use.
+    pub fn requested_sizes(&self) -> impl Iterator<Item = (Slot, u64)> {
+        let blocks = self.runs.iter().flat_map(|run| &run.blocks);
+        let in_use = blocks.filter(|block| block.state != BlockState::Free);
+        self.blocks.iter().zip(in_use).map(|(&(slot, _), block)| (slot, block.requested_bytes))
+    }
 }

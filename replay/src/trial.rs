@@ -1,15 +1,15 @@
-//! Runs a program in a world that was not recorded: other settings, another size, other luck.
+//! Runs a program under conditions that were not recorded: other settings, sizes and timing.
 
 use std::collections::VecDeque;
 
 use oorandom::Rand32;
-use vramsim_core::{Action, Event, Result, SegmentInfo, Settings, Stats};
-use vramsim_traces::TraceEvent;
-
-use super::program::{Entry, Program, Step};
-use super::recording::MAX_DEVICE_BYTES;
-use super::runner::{DEVICE, DriverAnswer, Runner};
+use vramsim_core::{Event, Result, SegmentInfo, Settings, Stats};
 use vramsim_sim::{Call, SimDevice};
+use vramsim_traces::{MAX_DEVICE_BYTES, TraceEvent};
+
+use crate::interpreter::DEVICE;
+use crate::program::{Entry, Program, Step};
+use crate::simulated::{DriverAnswer, Simulation};
 
 /// What each call costs on an H100, in nanoseconds. Granting access is paid for each handle, so it
 /// is counted with the mapping. Freeing a segment also waits for the GPU, which is not counted.
@@ -31,7 +31,7 @@ const COSTS_NS: [(Call, u64); 13] = [
 /// With late timing, work on another stream takes up to this many more steps to finish.
 const MOST_LATE_STEPS: u32 = 32;
 
-/// The world that a program is tried in.
+/// The conditions that a program is tried under.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Trial<'a> {
@@ -41,7 +41,7 @@ pub struct Trial<'a> {
     pub capacity_bytes: Option<u64>,
     /// The allocator's own limit.
     pub limit_bytes: Option<u64>,
-    /// Picks the driver's addresses and the timing of streams. 0 is the plainest of each.
+    /// Picks the driver's addresses and the timing of streams. With 0, neither is varied.
     pub seed: u64,
     /// A history whose addresses the driver gives again, wherever the same request grows.
     pub addresses_from: Option<&'a [TraceEvent]>,
@@ -91,53 +91,59 @@ impl Trial<'_> {
 
     /// Runs the program.
     pub fn run(&self, program: &Program) -> Result<TrialResult> {
-        let mut runner = self.start(program)?;
-        let (calls_before, time_before_ns) = driver_cost(runner.sim());
-        let mut first_failure = (runner.failures > 0).then_some(0);
+        let mut simulation = self.start(program)?;
+        let (calls_before, time_before_ns) = driver_cost(simulation.allocator.driver());
+        let mut first_failure = (simulation.failures > 0).then_some(0);
         let (mut timing, mut history, mut events) =
             (Timing::new(self.seed), Vec::new(), Vec::new());
         for (index, entry) in program.entries.iter().enumerate() {
             if first_failure.is_some() && self.stops_at_failure {
                 break;
             }
-            timing.run(&mut runner, index, &entry.step, self.answer_to(entry))?;
-            first_failure = first_failure.or((runner.failures > 0).then_some(entry.event));
+            timing.run(&mut simulation, index, &entry.step, self.answer_to(entry))?;
+            first_failure = first_failure.or((simulation.failures > 0).then_some(entry.event));
             if self.keeps_history {
-                runner.drain_events(&mut events)?;
+                simulation.allocator.drain_history(DEVICE, &mut events)?;
                 history.extend(events.drain(..).map(|event| (entry.event, event)));
             }
         }
-        let (calls, time_ns) = driver_cost(runner.sim());
+        let (calls, time_ns) = driver_cost(simulation.allocator.driver());
         Ok(TrialResult {
-            stats: runner.allocator.stats(DEVICE)?,
+            stats: simulation.allocator.stats(DEVICE)?,
             first_failure,
             driver_calls: calls - calls_before,
             driver_time_us: (time_ns - time_before_ns) / 1000,
             history,
-            segments: if self.keeps_history { runner.allocator.segments(DEVICE)? } else { vec![] },
+            segments: if self.keeps_history {
+                simulation.allocator.segments(DEVICE)?
+            } else {
+                vec![]
+            },
         })
     }
 
-    fn start(&self, program: &Program) -> Result<Runner> {
+    fn start(&self, program: &Program) -> Result<Simulation> {
         let total_bytes = self.capacity_bytes.unwrap_or(u64::MAX).min(MAX_DEVICE_BYTES);
         let machine = SimDevice::builder().seed(self.seed).vary_addresses(self.seed > 0);
-        let mut runner = Runner::empty(machine, program, self.settings.clone(), total_bytes)?;
-        runner.allocator.set_limit(DEVICE, self.limit_bytes)?;
+        let mut simulation =
+            Simulation::empty(machine, program, self.settings.clone(), total_bytes)?;
+        simulation.allocator.set_limit(DEVICE, self.limit_bytes)?;
         // A layout is rebuilt whatever the limit says, so one that is too large is asked for anew.
         let runs = program.start.iter().flat_map(|segment| &segment.layout.runs);
         let start_bytes: u64 = runs.map(|run| run.size_bytes).sum();
         let has_room = start_bytes <= self.limit_bytes.unwrap_or(u64::MAX).min(total_bytes);
-        runner.start(program, self.keeps_start_layout && has_room)?;
-        runner.allocator.record_history(DEVICE, if self.keeps_history { usize::MAX } else { 0 })?;
-        Ok(runner)
+        simulation.start(program, self.keeps_start_layout && has_room)?;
+        simulation
+            .allocator
+            .record_history(DEVICE, if self.keeps_history { usize::MAX } else { 0 })?;
+        Ok(simulation)
     }
 
     fn answer_to(&self, entry: &Entry) -> DriverAnswer {
         let earlier = self.addresses_from.and_then(|events| events.get(..entry.event));
         let earlier = earlier.filter(|_| matches!(entry.step, Step::Allocate { .. }));
-        let grew =
-            |event: &&TraceEvent| matches!(event.action, Action::SegmentAlloc | Action::SegmentMap);
-        let first_growth = earlier.and_then(|events| events.iter().rev().take_while(grew).last());
+        let first_growth =
+            earlier.and_then(|events| events.iter().rev().take_while(|it| it.is_growth()).last());
         DriverAnswer { address: first_growth.map(|event| event.address), capacity_bytes: None }
     }
 }
@@ -169,15 +175,13 @@ impl Timing {
 
     fn run(
         &mut self,
-        runner: &mut Runner,
+        simulation: &mut Simulation,
         index: usize,
         step: &Step,
         answer: DriverAnswer,
     ) -> Result<()> {
         match (self, step) {
-            (Self::AtOnce, &Step::Free { after: Some(work), .. }) => {
-                runner.run(step, answer).and_then(|()| runner.run(&Step::Finish(work), answer))
-            }
+            (Self::AtOnce, Step::Free { .. }) => simulation.run_promptly(step),
             (Self::Late(random, held), Step::Finish(_)) => {
                 let delay = random.rand_range(0..MOST_LATE_STEPS) as usize;
                 held.push_back((index + delay, step.clone()));
@@ -187,11 +191,11 @@ impl Timing {
                 while held.front().is_some_and(|&(due, _)| due <= index)
                     && let Some((_, finish)) = held.pop_front()
                 {
-                    runner.run(&finish, DriverAnswer::default())?;
+                    simulation.run(&finish)?;
                 }
-                runner.run(step, answer)
+                simulation.run_with(step, answer)
             }
-            _ => runner.run(step, answer),
+            _ => simulation.run_with(step, answer),
         }
     }
 }

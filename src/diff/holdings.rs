@@ -1,110 +1,59 @@
 //! What each call site of one recording held and asked for.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
-use vramsim_core::{Action, BlockState, DeviceId, Tag};
-use vramsim_traces::Snapshot;
+use vramsim_core::{DeviceId, Tag};
+use vramsim_replay::recorded_settings;
+use vramsim_traces::{BlockLifetime, Blocks, Recording, Snapshot, Timeline};
 
 use super::{Totals, Usage};
 use crate::sites::{Site, Sites};
 
-/// A block, and the events between which the program held it.
-struct Life {
-    size_bytes: u64,
-    stack: Tag,
-    born: Option<usize>,
-    died: Option<usize>,
-}
-
-/// Blocks from before the history show in their frees, or in the state at the dump.
-fn lives(snapshot: &Snapshot, device: DeviceId) -> Vec<Life> {
-    let history = snapshot.history(device);
-    let has_requests = history.iter().any(|event| event.action == Action::FreeRequested);
-    let free = if has_requests { Action::FreeRequested } else { Action::FreeCompleted };
-    let (mut lives, mut live) = (Vec::<Life>::new(), HashMap::new());
-    for (index, event) in history.iter().enumerate() {
-        let life =
-            Life { size_bytes: event.size_bytes, stack: event.stack, born: None, died: None };
-        if event.action != Action::Alloc && event.action != free {
-            continue;
-        }
-        let held: Option<usize> = live.remove(&event.address);
-        held.inspect(|&held| lives[held].died = Some(index));
-        if event.action == Action::Alloc {
-            live.insert(event.address, lives.len());
-            lives.push(Life { born: Some(index), ..life });
-        } else if held.is_none() {
-            // A free's stack may be that of the free, which says nothing of who made the block.
-            lives.push(Life { died: Some(index), stack: Tag::NONE, ..life });
-        }
-    }
-    let blocks = snapshot.segments_of(device).flat_map(|segment| &segment.blocks);
-    let older =
-        blocks.filter(|it| it.state == BlockState::Allocated && !live.contains_key(&it.address));
-    lives.extend(older.map(|it| Life {
-        size_bytes: it.requested_bytes,
-        stack: it.tag,
-        born: None,
-        died: None,
-    }));
-    lives
-}
-
-/// How many events have passed when the most is held.
-fn peak_moment(lives: &[Life], events: usize) -> usize {
-    let mut changes = vec![0i128; events + 1];
-    for life in lives {
-        changes[life.born.map_or(0, |born| born + 1)] += i128::from(life.size_bytes);
-        life.died.inspect(|&died| changes[died + 1] -= i128::from(life.size_bytes));
-    }
-    let (mut held, mut peak) = (0, (0, 0));
-    for (moment, change) in changes.into_iter().enumerate() {
-        held += change;
-        peak = if held > peak.0 { (held, moment) } else { peak };
-    }
-    peak.1
-}
-
-/// The peak of reserved memory, and its level at the dump.
-fn reserved_bytes(snapshot: &Snapshot, device: DeviceId) -> [u64; 2] {
-    let (mut level, mut least, mut most) = (0i128, 0, 0);
-    for event in snapshot.history(device) {
-        match event.action {
-            Action::SegmentAlloc | Action::SegmentMap => level += i128::from(event.size_bytes),
-            Action::SegmentFree | Action::SegmentUnmap => level -= i128::from(event.size_bytes),
-            _ => {}
-        }
-        (least, most) = (least.min(level), most.max(level));
-    }
-    let dumped: i128 = snapshot.segments_of(device).map(|it| i128::from(it.size_bytes)).sum();
-    let start = (dumped - level).max(-least);
-    [start + most, start + level].map(|bytes| u64::try_from(bytes).unwrap_or(u64::MAX))
-}
-
 pub(super) fn of(snapshot: &Snapshot, device: DeviceId) -> (Totals, BTreeMap<Site, Usage>) {
-    let (lives, mut sites) = (lives(snapshot, device), Sites::new(snapshot, device));
-    let peak = peak_moment(&lives, snapshot.history(device).len());
+    let settings = recorded_settings(snapshot).0.unwrap_or_default();
+    let recording = Recording::new(snapshot, device).in_whole_pages(&settings);
+    let blocks = Blocks::new(&recording, None);
+    let Timeline { start, live, reserved, .. } =
+        &Timeline::new(&recording, recording.usage_at_start(&blocks));
+    // `None` stands for the start of the history, which comes before every event.
+    let most_bytes = live.iter().copied().max().filter(|&bytes| bytes > start.live_bytes);
+    let peak = live.iter().position(|&bytes| Some(bytes) == most_bytes);
+
+    let mut sites = Sites::new(snapshot, device);
     let (mut all, mut by_site) = (Usage::default(), BTreeMap::<Site, Usage>::new());
-    for life in &lives {
-        let is_at_peak =
-            life.born.is_none_or(|born| born < peak) && life.died.is_none_or(|died| died >= peak);
-        let share = |counts: bool| if counts { life.size_bytes } else { 0 };
+    let mut add = |block: &BlockLifetime, size_bytes, stack| {
+        let (request, free) = (block.allocated(), block.free_requested());
+        let share = |counts: bool| if counts { size_bytes } else { 0 };
         let usage = Usage {
-            at_peak: share(is_at_peak),
-            at_end: share(life.died.is_none()),
-            requests: life.born.is_some().into(),
-            requested: share(life.born.is_some()),
+            at_peak: share(request <= peak && (free.is_none() || free > peak)),
+            at_end: share(free.is_none()),
+            requests: request.is_some().into(),
+            requested: share(request.is_some()),
         };
-        // Telling a workspace takes a scan of the history, and only a lasting block can be one.
-        let site = match life.born.filter(|_| life.died.is_some()) {
+        // `of_block` may scan the history for a cuBLAS workspace, which is never freed.
+        let site = match request.filter(|_| free.is_some()) {
             Some(event) => sites.of_event(event),
-            None => sites.of_block(life.stack, life.size_bytes, life.born),
+            None => sites.of_block(stack, size_bytes, request),
         };
         all.add(usage);
         by_site.entry(site).or_default().add(usage);
+    };
+    for block in &blocks.lifetimes {
+        if let Some(request) = block.allocated().map(|event| &recording.events[event]) {
+            add(block, request.size_bytes, request.stack);
+        }
     }
-    let [peak_reserved, final_reserved] = reserved_bytes(snapshot, device);
-    let totals =
-        Totals { usage: all, peak_reserved, final_reserved, has_stacks: sites.has_stacks() };
+    for initial in blocks.initial.iter().filter(|block| !block.is_pending) {
+        let block = &blocks.lifetimes[initial.lifetime];
+        // The stack of a free says nothing of who made the block.
+        let stack = if block.free_requested().is_some() { Tag::NONE } else { initial.stack };
+        add(block, initial.requested_bytes, stack);
+    }
+    let totals = Totals {
+        usage: all,
+        peak_reserved: reserved.iter().copied().fold(start.reserved_bytes, u64::max),
+        final_reserved: reserved.last().copied().unwrap_or(start.reserved_bytes),
+        has_stacks: sites.has_stacks(),
+    };
     (totals, by_site)
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use vramsim_core::{BlockState, Tag};
-use vramsim_replay::{Layout, Program, Step};
+use vramsim_replay::{Entry, Layout, Program, Step};
 use vramsim_traces::Stacks;
 
 use crate::job::Run;
@@ -28,21 +28,15 @@ pub(super) struct Request {
 /// Whether each entry is a request that the job can do without: one that failed and was survived,
 /// or a library's trial of a workspace, which is freed at once and flushed.
 pub(super) fn optional_entries(run: &Run<'_>) -> Vec<bool> {
-    let entries = &run.replay.program.entries;
-    let large_bytes = run.replay.stats.requested_bytes.all.peak / 4;
-    let step = |index: usize| entries.get(index).map(|entry| &entry.step);
-    let is_optional = |index: usize| match entries[index].step {
-        Step::Allocate { block: None, .. } => {
-            run.cut.is_none_or(|cut| cut.event != entries[index].event)
-        }
-        Step::Allocate { block: Some(made), size_bytes, .. } => {
-            size_bytes > large_bytes
-                && matches!(step(index + 1), Some(&Step::Free { block, .. }) if block == made)
-                && step(index + 2) == Some(&Step::EmptyCache)
+    let workspaces = run.replay.trial_workspaces(run.snapshot);
+    let is_optional = |entry: &Entry| match entry.step {
+        Step::Allocate { block: None, .. } => run.cut.is_none_or(|cut| cut.event != entry.event),
+        Step::Allocate { .. } => {
+            workspaces.binary_search_by_key(&entry.event, |it| it.event).is_ok()
         }
         _ => false,
     };
-    (0..entries.len()).map(is_optional).collect()
+    run.replay.program.entries.iter().map(is_optional).collect()
 }
 
 /// The requests that the job needs, in order.

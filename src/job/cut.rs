@@ -1,13 +1,12 @@
 //! Where a recording ends because a request failed.
 
+use std::collections::HashMap;
+
 use serde::Serialize;
-use vramsim_core::BlockState;
 use vramsim_replay::{Program, Step};
+use vramsim_traces::Recording;
 
 use crate::text::Mebibytes;
-
-/// An error handler may allocate this much on its way out, and the job has still failed.
-pub(super) const HANDLER_BYTES: u64 = 1 << 20;
 
 /// The failed request that ended a recording. Nothing is known of the job beyond it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -20,38 +19,34 @@ pub struct Cut {
 }
 
 impl Cut {
+    /// It reads the program and not the recording, since a question may have changed the sizes.
     pub(crate) fn find(program: &Program) -> Option<Self> {
-        let mut sizes = Vec::new();
-        let mut replace = |slot: u32, size_bytes: u64| {
-            sizes.resize(sizes.len().max(slot as usize + 1), 0);
-            size_bytes.wrapping_sub(std::mem::replace(&mut sizes[slot as usize], size_bytes))
-        };
-        let (mut live_bytes, mut cut, mut since_bytes) = (0u64, None, 0);
-        let mut changes = |changes: &mut dyn Iterator<Item = (u32, u64)>| {
-            live_bytes =
-                changes.fold(live_bytes, |sum, (slot, size)| sum.wrapping_add(replace(slot, size)));
-            live_bytes
-        };
-        for segment in &program.start {
-            changes(&mut blocks_of(&segment.layout));
-        }
-        changes(&mut program.start_pending.iter().map(|(slot, _)| (slot.0, 0)));
-        for entry in &program.entries {
+        let mut later_bytes = 0u64;
+        let index = program.entries.iter().rposition(|entry| {
+            let Step::Allocate { block, size_bytes, .. } = entry.step else { return false };
+            later_bytes = later_bytes.saturating_add(block.map_or(0, |_| size_bytes));
+            block.is_none()
+        });
+        let index = index.filter(|_| later_bytes < Recording::ERROR_HANDLER_BYTES)?;
+        let start = program.start.iter().flat_map(|segment| segment.layout.requested_sizes());
+        let mut live: HashMap<_, _> = start.collect();
+        live.extend(program.start_pending.iter().map(|&(slot, _)| (slot, 0)));
+        for entry in &program.entries[..index] {
             match &entry.step {
-                &Step::Allocate { block: Some(slot), size_bytes, .. } => {
-                    since_bytes += size_bytes;
-                    changes(&mut [(slot.0, size_bytes)].into_iter());
+                Step::Allocate { block, size_bytes, .. } => {
+                    live.extend(block.zip(Some(*size_bytes)))
                 }
-                &Step::Allocate { block: None, size_bytes, .. } => {
-                    let needed = changes(&mut [].into_iter()).saturating_add(size_bytes);
-                    (cut, since_bytes) = (Some(Self { event: entry.event, needed }), 0);
-                }
-                Step::Free { block, .. } => drop(changes(&mut [(block.0, 0)].into_iter())),
-                Step::Restore(layout) => drop(changes(&mut blocks_of(layout))),
+                Step::Free { block, .. } => drop(live.remove(block)),
+                Step::Restore(layout) => live.extend(layout.requested_sizes()),
                 _ => {}
             }
         }
-        cut.filter(|_| since_bytes < HANDLER_BYTES)
+        let failed = &program.entries[index];
+        let Step::Allocate { size_bytes, .. } = failed.step else { return None };
+        Some(Self {
+            event: failed.event,
+            needed: live.into_values().fold(size_bytes, u64::saturating_add),
+        })
     }
 
     /// What getting past this point does and does not show, on a device with `bound_bytes`.
@@ -67,11 +62,4 @@ impl Cut {
                  The blocks in use need {needed} there{room}. Later steps may need more."
         )
     }
-}
-
-/// Each named block's slot and requested size.
-fn blocks_of(layout: &vramsim_replay::Layout) -> impl Iterator<Item = (u32, u64)> {
-    let blocks = layout.runs.iter().flat_map(|run| &run.blocks);
-    let in_use = blocks.filter(|block| block.state != BlockState::Free);
-    layout.blocks.iter().zip(in_use).map(|((slot, _), block)| (slot.0, block.requested_bytes))
 }

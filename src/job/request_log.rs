@@ -5,10 +5,9 @@ use std::collections::HashMap;
 
 use vramsim_core::{Action, Allocator, Bytes, DeviceId, Error, Request, Result, Settings};
 use vramsim_sim::SimDevice;
-use vramsim_traces::{Note, Recorder, Snapshot, TraceEvent};
+use vramsim_traces::{Note, Recorder, Recording, Snapshot, TraceEvent};
 
 use super::Cut;
-use super::cut::HANDLER_BYTES;
 use crate::text::counted;
 
 const DEVICE: DeviceId = DeviceId(0);
@@ -59,28 +58,22 @@ impl RequestLog {
     }
 }
 
-/// Any other snapshot is returned as it is.
+/// Lays out a request log. Any other snapshot is returned as it is.
 pub(super) fn with_segments(snapshot: Snapshot) -> Snapshot {
     // What cannot be laid out is left for replay to refuse.
     snapshot.is_request_log.then(|| laid_out(&snapshot).ok()).flatten().unwrap_or(snapshot)
 }
 
-/// The failed request that the job did not survive.
-fn fatal_failure(events: &[TraceEvent]) -> Option<usize> {
-    let last = events.iter().rposition(|event| event.action == Action::Oom)?;
-    let later = events[last..].iter().filter(|event| event.action == Action::Alloc);
-    let later_bytes = later.fold(0u64, |sum, event| sum.saturating_add(event.size_bytes));
-    (later_bytes < HANDLER_BYTES).then_some(last)
-}
-
-/// Failed requests are left out, apart from a fatal one: the question is what would have met it.
+/// The snapshot that PyTorch's allocator would give for the log's requests. Failed ones are left
+/// out, apart from a fatal one, since the user wants to know how much memory it needed.
 pub(crate) fn laid_out(log: &Snapshot) -> Result<Snapshot> {
     let sim = SimDevice::builder().devices([DEVICE_BYTES]).build();
     let (allocator, mut recorder) =
         (Allocator::new(sim, Settings::default())?, Recorder::default());
     recorder.record(&allocator, usize::MAX)?;
     let events = log.history(DEVICE);
-    let (fatal, mut blocks, mut calls) = (fatal_failure(events), HashMap::new(), Vec::new());
+    let (fatal, mut blocks, mut calls) =
+        (Recording::new(log, DEVICE).fatal_oom(), HashMap::new(), Vec::new());
     let (mut held_bytes, mut failures, mut last_failure) = (0, 0, (0, 0));
     for (index, event) in events.iter().enumerate() {
         if event.action == Action::Oom {

@@ -2,6 +2,7 @@
 //!
 //! [`read`] recognises its input by content and streams it, so memory follows the number of
 //! events and not the size of the file. Nothing in a file is ever imported or run.
+//! [`Recording`] follows one device's memory through its history.
 //!
 //! ```text
 //! bytes -> input (decompress, decode) -> pickle or json -> tree (fold, intern) -> Snapshot
@@ -34,6 +35,7 @@ mod model;
 mod pickle;
 mod read;
 mod recorder;
+mod recording;
 mod rmm;
 mod tree;
 mod write;
@@ -46,4 +48,8 @@ pub use model::{
 };
 pub use read::{read, read_lines, read_path};
 pub use recorder::Recorder;
+pub use recording::{
+    BlockLifetime, Blocks, Inconsistency, InitialBlock, MAX_DEVICE_BYTES, Recording, ScratchBlock,
+    SegmentLifetime, Segments, State, Timeline, Usage, with_free_gaps,
+};
 pub use write::{write, write_path};

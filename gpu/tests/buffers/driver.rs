@@ -5,6 +5,7 @@ use vramsim_core::device::{DeviceApi, DeviceError, StreamOrderedPools};
 use vramsim_gpu::{CudaDevice, Result};
 
 #[test]
+#[ignore = "needs a GPU"]
 fn managed_memory_cannot_be_freed_from_under_its_references() -> Result<()> {
     crate::rig::with_gpu("", |rig| {
         // SAFETY: the elements are written before they are read.

@@ -30,11 +30,13 @@ fn replays_exactly(rig: Rig) -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_history_replays_exactly() -> Result<()> {
     with_gpu("max_split_size_mb:20", replays_exactly)
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_history_with_expandable_segments_replays_exactly() -> Result<()> {
     with_gpu("expandable_segments:True", replays_exactly)
 }

@@ -1,6 +1,6 @@
 //! The typed interface on a GPU, under each back end.
 //!
-//! With no GPU each test says that it skipped, unless `VRAMSIM_REQUIRE_GPU=1` makes that a failure.
+//! Every test is ignored unless asked for: `cargo test -p vramsim-gpu --test buffers -- --ignored`.
 #![cfg(test)]
 #![allow(unsafe_code, reason = "launches are unsafe")]
 
@@ -9,11 +9,13 @@ macro_rules! on_each_back_end {
     ($($test:ident),* $(,)?) => {
         on_each_back_end!(@native, "", $($test),*);
         on_each_back_end!(@expandable, "expandable_segments:True", $($test),*);
+        on_each_back_end!(@compact, "backend:compact", $($test),*);
         on_each_back_end!(@driver_pool, "backend:cudaMallocAsync", $($test),*);
     };
     (@$name:ident, $conf:literal, $($test:ident),*) => {
         mod $name {
             $(#[test]
+            #[ignore = "needs a GPU"]
             fn $test() -> vramsim_gpu::Result<()> {
                 crate::rig::with_gpu($conf, super::$test)
             })*

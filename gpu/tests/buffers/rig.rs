@@ -1,6 +1,5 @@
 //! An allocator, two streams and two kernels.
 
-use std::io::Write;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
@@ -23,14 +22,8 @@ pub struct Rig {
 pub fn with_gpu(conf: &str, test: impl FnOnce(Rig) -> Result<()>) -> Result<()> {
     /// Keeps the context between tests. They take turns, as one's wait would spoil another's capture.
     static TURN: Mutex<Option<Arc<CudaContext>>> = Mutex::new(None);
-    if let Err(reason) = CudaDevice::new() {
-        let is_required = std::env::var_os("VRAMSIM_REQUIRE_GPU").is_some_and(|value| value == "1");
-        assert!(!is_required, "VRAMSIM_REQUIRE_GPU is set, but {reason}");
-        let name = std::thread::current().name().unwrap_or("a test").to_owned();
-        // The test harness would hide `eprintln!`.
-        writeln!(std::io::stderr(), "skipped {name}: {reason}").unwrap();
-        return Ok(());
-    }
+    // This gives an error where there is no driver, and cudarc would panic.
+    CudaDevice::new().unwrap_or_else(|reason| panic!("{reason}"));
     let mut turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     // A new handle, so that an error that one test left unreported does not fail the next.
     let context = turn.insert(CudaContext::new(0)?).clone();

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::puzzle::{CALL, Cost, Explanation, Solved};
-use super::scribe::Calls;
-use super::walk::{BOUNDLESS, Walk};
+use super::ambiguous::{CALL, Cost, Explained, Explanation};
+use super::builder::Calls;
+use super::execution::NO_LIMIT;
+use super::walk::Walk;
 
 /// The cost of assuming a limit or a small card at all.
 const BOUND: Cost = 1;
-/// The cost of an episode that nothing explains. It outweighs any sum of the others.
+/// The cost of a span that nothing explains. It outweighs any sum of the others.
 const UNEXPLAINED: Cost = 1 << 32;
 
 const UNBOUNDED: Pressure = Pressure { limit_bytes: None, driver_refuses: false };
@@ -21,33 +22,34 @@ pub(crate) struct Pressure {
 }
 
 impl Pressure {
-    /// The cheapest of an episode's explanations that hold under this pressure.
-    pub(super) fn pick(self, solved: &Solved) -> Option<&Explanation> {
+    /// The cheapest of a span's explanations that hold under this pressure.
+    pub(super) fn pick(self, explained: &Explained) -> Option<&Explanation> {
         let holds = |explanation: &&Explanation| {
-            explanation.limits.contains(&self.limit_bytes.unwrap_or(BOUNDLESS))
+            explanation.limits.contains(&self.limit_bytes.unwrap_or(NO_LIMIT))
                 && (self.driver_refuses || explanation.capacities.is_none())
         };
-        solved.explanations.iter().filter(holds).min_by_key(|explanation| explanation.cost)
+        explained.explanations.iter().filter(holds).min_by_key(|explanation| explanation.cost)
     }
 
-    /// An episode's cost under this pressure, and whether it takes a call.
-    fn weigh(self, solved: &Solved) -> (Cost, i64) {
+    /// A span's cost under this pressure, and whether it takes a call.
+    fn weigh(self, explained: &Explained) -> (Cost, i64) {
         let weigh =
-            |picked: &Explanation| (picked.cost, (picked.reading.calls != Calls::None).into());
-        self.pick(solved).map_or((UNEXPLAINED, 0), weigh)
+            |picked: &Explanation| (picked.cost, (picked.hypothesis.calls != Calls::None).into());
+        self.pick(explained).map_or((UNEXPLAINED, 0), weigh)
     }
 
-    /// The cost of the walk's episodes alone, without that of assuming this pressure.
+    /// The cost of the walk's spans alone, without that of assuming this pressure.
     pub(super) fn cost(self, walk: &Walk) -> Cost {
         let is_too_low = self.limit_bytes.is_some_and(|limit_bytes| limit_bytes < walk.floor_bytes);
-        let episodes: Cost = walk.puzzles.iter().map(|solved| self.weigh(solved).0).sum();
-        episodes + if is_too_low { UNEXPLAINED } else { 0 }
+        let spans: Cost =
+            walk.ambiguous_spans.iter().map(|explained| self.weigh(explained).0).sum();
+        spans + if is_too_low { UNEXPLAINED } else { 0 }
     }
 
     /// How many more calls would do in place of this pressure, if calls alone can.
     pub(super) fn extra_calls_if_unbounded(self, walk: &Walk) -> Option<usize> {
         let calls = |pressure: Self| {
-            walk.puzzles.iter().map(|solved| pressure.weigh(solved).1).sum::<i64>()
+            walk.ambiguous_spans.iter().map(|explained| pressure.weigh(explained).1).sum::<i64>()
         };
         (UNBOUNDED.cost(walk) < UNEXPLAINED)
             .then(|| (calls(UNBOUNDED) - calls(self)).max(0) as usize)
@@ -64,22 +66,22 @@ impl Pressure {
         candidates.min_by_key(order).map_or(UNBOUNDED, |(pressure, _)| pressure)
     }
 
-    /// The total cost at each limit where it changes. Each episode's cost is a step function of
+    /// The total cost at each limit where it changes. Each span's cost is a step function of
     /// the limit, so summing their steps covers every limit at once.
     fn costs_by_limit(walk: &Walk, driver_refuses: bool) -> Vec<(Self, Cost)> {
         let at = |limit_bytes| Self {
-            limit_bytes: Some(limit_bytes).filter(|&bytes| bytes < BOUNDLESS),
+            limit_bytes: Some(limit_bytes).filter(|&bytes| bytes < NO_LIMIT),
             driver_refuses,
         };
-        let mut steps = BTreeMap::from([(walk.floor_bytes, (0, 0)), (BOUNDLESS, (0, 0))]);
-        for solved in &walk.puzzles {
-            let ends = solved.explanations.iter().map(|explanation| &explanation.limits);
+        let mut steps = BTreeMap::from([(walk.floor_bytes, (0, 0)), (NO_LIMIT, (0, 0))]);
+        for explained in &walk.ambiguous_spans {
+            let ends = explained.explanations.iter().map(|explanation| &explanation.limits);
             let ends = ends.flat_map(|limits| [*limits.start(), limits.end().saturating_add(1)]);
             let mut ends: Vec<_> = ends.chain([0]).map(|end| end.max(walk.floor_bytes)).collect();
             ends.sort_unstable();
             let mut before = (0, 0);
             for end in ends {
-                let now = at(end).weigh(solved);
+                let now = at(end).weigh(explained);
                 let step: &mut (Cost, i64) = steps.entry(end).or_default();
                 *step = (step.0 + now.0 - before.0, step.1 + now.1 - before.1);
                 before = now;

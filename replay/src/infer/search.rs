@@ -5,66 +5,48 @@ use std::collections::BTreeSet;
 
 use vramsim_core::TorchVersion;
 
-use super::Evidence;
+use super::budget::Budget;
+use super::evidence::Evidence;
 use super::guess::Guess;
 use super::simplify::simplify;
 use super::start::Start;
 use super::walk::Walk;
-use crate::{Options, ReplayError};
+use crate::error::ReplayError;
+use crate::options::Options;
 
 /// The first release that breaks ties by the age of segments, and records each event's pool.
 const AFTER_DEFAULT: TorchVersion = TorchVersion::new(2, 12);
-/// Bounds on one search, so that a file that nothing explains is given up on within seconds.
-const MAX_WALKS: usize = 2000;
-pub(super) const MAX_WALKED_EVENTS: usize = 20_000_000;
 /// How many guesses in a row may be amended without getting further.
 const MAX_FRUITLESS_ROUNDS: usize = 6;
 /// Short of an exact replay, an assumed pool must explain this many more events to be believed.
 const EVENTS_PER_POOL: usize = 30;
 /// How many pools may have been emptied on their own just before an `empty_cache`.
 const MAX_RUNS_BEFORE_DEFAULT: usize = 4;
-/// Collection and oversize release also break the order of releases, and far more often than this.
+/// The most pools to infer from the order of releases. Garbage collection and the release of
+/// oversize blocks also disturb that order, and would suggest many more.
 const MAX_POOLS_BY_ORDER: usize = 8;
-/// What is left of the bounds on one search.
-pub(super) struct Budget {
-    walks: usize,
-    events: usize,
-}
-
-impl Budget {
-    /// Says whether there was anything left to spend.
-    pub fn spend(&mut self, events: usize) -> bool {
-        self.events = self.events.saturating_sub(events);
-        self.events > 0 && self.walks > 0
-    }
-
-    pub fn spend_on_walk(&mut self, events: usize) -> bool {
-        self.walks = self.walks.saturating_sub(1);
-        self.spend(events)
-    }
-}
 
 /// The event at which a walk failed.
 fn reach(walk: &Walk) -> usize {
     walk.failure.map_or(usize::MAX, |failure| failure.event)
 }
 
-/// Lengthens old blocks until the walk gets further. A gap that shrinks can become the best fit of
+/// Lengthens initial blocks until the walk gets further. A gap that shrinks can become the best fit of
 /// an earlier request, so this may take several steps, some of them backwards.
-fn lengthen_old_blocks(
+fn lengthen_initial_blocks(
     evidence: &Evidence<'_>,
     start: &Start,
     guess: &Guess,
     walk: &Walk,
     budget: &mut Budget,
 ) -> Result<Option<(Guess, Walk)>, ReplayError> {
-    let mut next = guess.with_longer_old_block(evidence, start, walk);
+    let mut next = guess.with_longer_initial_block(evidence, start, walk);
     while let Some(longer) = next.filter(|_| budget.spend_on_walk(reach(walk))) {
         let tried = evidence.walk(start, &longer)?;
         if reach(&tried) > reach(walk) {
             return Ok(Some((longer, tried)));
         }
-        next = longer.with_longer_old_block(evidence, start, &tried);
+        next = longer.with_longer_initial_block(evidence, start, &tried);
     }
     Ok(None)
 }
@@ -76,7 +58,7 @@ pub(super) fn best_guess(
     start: &Start,
     options: &Options,
 ) -> Result<(Guess, Walk), ReplayError> {
-    let mut budget = Budget { walks: MAX_WALKS, events: MAX_WALKED_EVENTS };
+    let mut budget = Budget::FULL;
     let firsts: Vec<_> = versions(evidence, options)
         .into_iter()
         .map(|version| Guess::first(evidence, version))
@@ -124,8 +106,8 @@ fn amend(
         }
         fruitless = if reach(&walk) > furthest { 0 } else { fruitless + 1 };
         furthest = furthest.max(reach(&walk));
-        // Longer old blocks assume no call, so pools are considered only where they do not help.
-        let lengthened = lengthen_old_blocks(evidence, start, &guess, &walk, budget)?;
+        // Longer initial blocks assume no call, so pools are considered only where they do not help.
+        let lengthened = lengthen_initial_blocks(evidence, start, &guess, &walk, budget)?;
         let amendments =
             if lengthened.is_some() { Vec::new() } else { guess.pool_amendments(evidence, &walk) };
         open.extend(lengthened);

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 
 use vramsim_core::{Action, PoolId, Result};
 
-use super::Evidence;
+use super::budget::Budget;
+use super::evidence::Evidence;
 use super::guess::Guess;
-use super::search::Budget;
 use super::start::Start;
 use super::walk::Walk;
 
@@ -23,14 +23,15 @@ pub(super) fn simplify(
     }
     let events = evidence.recording.events.iter().enumerate();
     let allocs = events.filter(|(_, event)| event.action == Action::Alloc);
-    let mut homes: Vec<_> = allocs.filter_map(|(index, _)| evidence.memory.home(index)).collect();
-    homes.dedup();
+    let mut segments: Vec<_> =
+        allocs.filter_map(|(index, _)| evidence.segments.index_of(index)).collect();
+    segments.dedup();
     let mut tried = BTreeSet::new();
     'improved: loop {
-        let assumed = assumptions(&best.0, &homes);
-        let mut simpler: Vec<_> = moves(evidence, &best.0, &homes)
-            .take_while(|_| budget.spend(homes.len() / SCAN_SPEEDUP))
-            .map(|guess| (assumptions(&guess, &homes), guess))
+        let assumed = assumptions(&best.0, &segments);
+        let mut simpler: Vec<_> = moves(evidence, &best.0, &segments)
+            .take_while(|_| budget.spend(segments.len() / SCAN_SPEEDUP))
+            .map(|guess| (assumptions(&guess, &segments), guess))
             .filter(|&(count, _)| count < assumed)
             .collect();
         simpler.sort();
@@ -51,29 +52,30 @@ pub(super) fn simplify(
 /// Counting a guess's scopes is about this much quicker, per event, than walking it.
 const SCAN_SPEEDUP: usize = 32;
 
-/// The scopes and unnamed pools that a guess needs, given the life that each request landed in.
-fn assumptions(guess: &Guess, homes: &[usize]) -> usize {
-    let scopes = homes.chunk_by(|&a, &b| guess.pools[a] == guess.pools[b]);
+/// The scopes and unnamed pools that a guess needs, given the segment that each request landed in.
+fn assumptions(guess: &Guess, segments: &[usize]) -> usize {
+    let scopes = segments.chunk_by(|&a, &b| guess.pools[a] == guess.pools[b]);
     scopes.filter(|run| guess.pools[run[0]].is_private()).count() + guess.unnamed_pools()
 }
 
-/// Each way to move the segment on one side of a scope's edge, or its like, to the other side.
+/// Each way to move a segment that was used just before or after a scope began or ended, alone or
+/// with its group, into the pool on the other side.
 fn moves<'a>(
     evidence: &'a Evidence<'a>,
     guess: &'a Guess,
-    homes: &[usize],
+    segments: &[usize],
 ) -> impl Iterator<Item = Guess> + use<'a> {
-    let edges = homes.windows(2).flat_map(|pair| [(pair[0], pair[1]), (pair[1], pair[0])]);
-    let is_movable = |&(home, pool): &(usize, PoolId)| {
-        guess.pools[home] != pool && evidence.memory.lives[home].pool.is_none()
+    let edges = segments.windows(2).flat_map(|pair| [(pair[0], pair[1]), (pair[1], pair[0])]);
+    let is_movable = |&(segment, pool): &(usize, PoolId)| {
+        guess.pools[segment] != pool && evidence.segments[segment].pool.is_none()
     };
     let edges: BTreeSet<_> =
-        edges.map(|(home, other)| (home, guess.pools[other])).filter(is_movable).collect();
-    edges.into_iter().flat_map(move |(home, pool)| {
-        let own = guess.pools[home];
+        edges.map(|(segment, other)| (segment, guess.pools[other])).filter(is_movable).collect();
+    edges.into_iter().flat_map(move |(segment, pool)| {
+        let own = guess.pools[segment];
         let whole_pool =
             (0..guess.pools.len()).filter(|&other| own.is_private() && guess.pools[other] == own);
-        let cohorts = evidence.cohorts(home).into_iter().chain([whole_pool.collect()]);
-        cohorts.map(move |cohort| guess.moved(evidence, &cohort, pool))
+        let groups = evidence.groups(segment).into_iter().chain([whole_pool.collect()]);
+        groups.map(move |group| guess.moved(evidence, &group, pool))
     })
 }

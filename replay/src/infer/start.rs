@@ -1,37 +1,38 @@
 //! The allocator's state when a history that begins mid-run begins.
 //!
-//! An old block that is freed within the history is known only by the size that was requested. In
+//! An initial block that is freed within the history is known only by the size that was requested. In
 //! a plain large segment it may be up to 1 MiB longer, having been too close a fit to split.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use vramsim_core::{Action, BlockInfo, BlockState, SegmentInfo, SizeClass};
+use vramsim_traces::{Inconsistency, InitialBlock, with_free_gaps};
 
-use super::blocks::OldBlock;
+use super::evidence::Evidence;
 use super::guess::Guess;
-use super::{Contradiction, Evidence};
-use crate::program::{Layout, Program, StartSegment};
-use crate::runner::DEVICE;
+use crate::interpreter::DEVICE;
+use crate::program::{Layout, Program, Slot, StartSegment};
+use crate::steps;
 
 const MAX_SLACK_BYTES: u64 = 1 << 20;
 
-/// The old blocks by address, each with where it would end if the history showed nothing more.
-pub(super) struct Start(BTreeMap<u64, (OldBlock, u64)>);
+/// The initial blocks by address, each with where it would end if the history showed nothing more.
+pub(super) struct Start(BTreeMap<u64, (InitialBlock, u64)>);
 
 impl Start {
-    pub fn new(evidence: &Evidence<'_>) -> (Self, Option<Contradiction>) {
+    pub fn new(evidence: &Evidence<'_>) -> (Self, Option<Inconsistency>) {
         let mut old: Vec<_> =
-            evidence.blocks.old.iter().filter(|block| block.home.is_some()).collect();
+            evidence.blocks.initial.iter().filter(|block| block.segment.is_some()).collect();
         old.sort_by_key(|block| (block.address, block.seen));
-        let (mut start, mut contradiction, mut previous_end) = (BTreeMap::new(), None, 0);
+        let (mut start, mut inconsistency, mut previous_end) = (BTreeMap::new(), None, 0);
         for &block in old {
             let rounded_bytes = evidence.settings.rounded_bytes(block.requested_bytes);
             let size_bytes = block.size_bytes.unwrap_or(rounded_bytes);
             let least_end = block.address + size_bytes.min(block.requested_bytes.max(1));
             if block.address < previous_end || run_of(evidence, &block).end < least_end {
                 let problem = format!("the block at {:#x} overlaps another", block.address);
-                contradiction.get_or_insert(Contradiction { event: block.seen, problem });
+                inconsistency.get_or_insert(Inconsistency { event: block.seen, problem });
                 continue;
             }
             previous_end = least_end;
@@ -39,17 +40,17 @@ impl Start {
         }
         let mut start = Self(start);
         start.stretch_to_later_blocks(evidence);
-        (start, contradiction)
+        (start, inconsistency)
     }
 
-    /// A request takes the low end of a free block, so one that lands just past an old block that
+    /// A request takes the low end of a free block, so one that lands just past an initial block that
     /// is still in use shows where that block ends.
     fn stretch_to_later_blocks(&mut self, evidence: &Evidence<'_>) {
         let mut unsure: BTreeMap<u64, u64> = (self.0.values())
             .filter(|(block, _)| may_have_slack(evidence, block))
             .map(|&(block, end)| (block.address, end))
             .collect();
-        for event in evidence.recording.events.iter().skip(evidence.first) {
+        for event in &evidence.recording.events[evidence.recording.first..] {
             if unsure.is_empty() {
                 break;
             }
@@ -65,7 +66,7 @@ impl Start {
         }
     }
 
-    /// The old block that could reach past `address`, and the furthest that it could reach.
+    /// The initial block that could reach past `address`, and the furthest that it could reach.
     pub fn stretchable(&self, evidence: &Evidence<'_>, address: u64) -> Option<(u64, u64)> {
         let (_, (block, _)) = self.0.range(..address).next_back()?;
         let rounded_end = block.address + evidence.settings.rounded_bytes(block.requested_bytes);
@@ -76,48 +77,48 @@ impl Start {
 
     /// A program that has this start and no steps yet.
     pub fn program(&self, evidence: &Evidence<'_>, guess: &Guess) -> Program {
-        let lives = evidence.memory.lives.iter().zip(&guess.pools);
-        let segments = lives.filter(|(life, _)| life.born.is_none()).map(|(life, &pool)| {
-            let mut layout = Layout::default();
-            for run in &life.start_runs {
-                let mut segment =
-                    SegmentInfo::new(DEVICE, run.start, run.end - run.start, life.class);
-                (segment.stream, segment.pool) = (life.stream, pool);
-                segment.is_expandable = life.is_expandable();
-                segment.blocks = self.tile(evidence, guess, run);
-                layout.runs.push(segment);
-                layout
-                    .blocks
-                    .extend(self.0.range(run.clone()).map(|(&at, (old, _))| (old.slot, at)));
-            }
-            StartSegment { base: life.base, layout }
-        });
-        let pending = self.0.values().filter_map(|(block, _)| Some((block.slot, block.pending?)));
+        let segments = evidence.segments.iter().zip(&guess.pools);
+        let segments =
+            segments.filter(|(lifetime, _)| lifetime.created.is_none()).map(|(lifetime, &pool)| {
+                let mut layout = Layout::default();
+                for run in &lifetime.start_runs {
+                    let mut segment =
+                        SegmentInfo::new(DEVICE, run.start, run.end - run.start, lifetime.class);
+                    (segment.stream, segment.pool) = (lifetime.stream, pool);
+                    segment.is_expandable = lifetime.is_expandable();
+                    segment.blocks = self.tile(evidence, guess, run);
+                    layout.runs.push(segment);
+                    let slot =
+                        |block: &InitialBlock| Slot(evidence.blocks.lifetimes[block.lifetime].slot);
+                    layout
+                        .blocks
+                        .extend(self.0.range(run.clone()).map(|(&at, (it, _))| (slot(it), at)));
+                }
+                StartSegment { base: lifetime.base, layout }
+            });
+        let blocks = self.0.values().map(|(block, _)| block);
         Program {
             start: segments.collect(),
-            start_pending: pending.collect(),
+            start_pending: steps::pending_at_start(evidence.recording, &evidence.blocks, blocks),
             no_split_pools: guess.no_split_pools.clone(),
             entries: Vec::new(),
         }
     }
 
-    /// The old blocks of one run, with free blocks between them.
+    /// The initial blocks of one run, with free blocks between them.
     fn tile(&self, evidence: &Evidence<'_>, guess: &Guess, run: &Range<u64>) -> Vec<BlockInfo> {
-        let free = |gap: Range<u64>| {
-            (!gap.is_empty())
-                .then(|| BlockInfo::new(gap.start, gap.end - gap.start, BlockState::Free))
-        };
-        let (mut blocks, mut next) = (Vec::new(), run.start);
+        let mut blocks = Vec::new();
         let mut old = self.0.range(run.clone()).peekable();
         while let Some((&address, (block, end))) = old.next() {
             let ceiling = old.peek().map_or(run.end, |&(&above, _)| above);
             let end = guess
-                .old_block_ends
+                .initial_block_ends
                 .get(&address)
                 .map_or(*end, |guessed| *guessed.max(end))
                 .min(ceiling);
-            let is_unsplit =
-                block.home.is_some_and(|home| guess.no_split_pools.contains(&guess.pools[home]));
+            let is_unsplit = block
+                .segment
+                .is_some_and(|segment| guess.no_split_pools.contains(&guess.pools[segment]));
             let has_slack = may_have_slack(evidence, block)
                 && (ceiling - end <= MAX_SLACK_BYTES
                     || evidence.settings.is_oversize(end - address));
@@ -125,21 +126,20 @@ impl Start {
             let mut info = BlockInfo::new(address, end - address, BlockState::Allocated);
             (info.requested_bytes, info.tag) =
                 (block.requested_bytes.min(end - address), block.stack);
-            blocks.extend(free(next..address).into_iter().chain([info]));
-            next = end;
+            blocks.push(info);
         }
-        blocks.extend(free(next..run.end));
-        blocks
+        with_free_gaps(run, blocks)
     }
 }
 
-fn may_have_slack(evidence: &Evidence<'_>, block: &OldBlock) -> bool {
-    let life = block.home.map(|home| &evidence.memory.lives[home]);
+fn may_have_slack(evidence: &Evidence<'_>, block: &InitialBlock) -> bool {
+    let lifetime = block.segment.map(|segment| &evidence.segments[segment]);
     block.size_bytes.is_none()
-        && life.is_some_and(|life| life.class == SizeClass::Large && !life.is_expandable())
+        && lifetime
+            .is_some_and(|lifetime| lifetime.class == SizeClass::Large && !lifetime.is_expandable())
 }
 
-fn run_of(evidence: &Evidence<'_>, block: &OldBlock) -> Range<u64> {
-    let runs = block.home.into_iter().flat_map(|home| &evidence.memory.lives[home].start_runs);
+fn run_of(evidence: &Evidence<'_>, block: &InitialBlock) -> Range<u64> {
+    let runs = block.segment.into_iter().flat_map(|segment| &evidence.segments[segment].start_runs);
     runs.into_iter().find(|run| run.contains(&block.address)).cloned().unwrap_or_default()
 }

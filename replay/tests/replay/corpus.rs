@@ -61,12 +61,14 @@ fn every_sample_replays_exactly() {
 }
 
 #[test]
+#[ignore = "needs the recordings in VRAMSIM_CORPUS"]
 fn every_corpus_recording_replays_exactly() {
     corpus("traces").iter().for_each(check);
 }
 
 #[test]
-fn every_public_snapshot_replays_exactly_or_is_called_inconsistent() {
+#[ignore = "needs the recordings in VRAMSIM_CORPUS"]
+fn every_public_snapshot_in_the_corpus_replays_exactly_or_is_called_inconsistent() {
     for recording in corpus("public-snapshots") {
         let (name, snapshot) = (&recording.name, recording.snapshot());
         for device in snapshot.devices() {

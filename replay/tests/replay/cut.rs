@@ -37,6 +37,7 @@ fn every_sample_replays_exactly_from_any_event() {
 }
 
 #[test]
+#[ignore = "needs the recordings in VRAMSIM_CORPUS"]
 fn every_corpus_recording_replays_exactly_from_any_event() {
     check_cuts(&corpus("traces"), 3);
     check_cuts(&corpus("public-snapshots"), 10);

@@ -54,15 +54,9 @@ pub fn sample(name: &str) -> Snapshot {
         .snapshot()
 }
 
-/// The recordings in one folder of the full corpus; none, with a notice, if there is no corpus.
+/// The recordings in one folder of the full corpus.
 pub fn corpus(folder: &str) -> Vec<Recording> {
-    let Some(root) = std::env::var_os("VRAMSIM_CORPUS") else {
-        // Written directly, since the test harness hides what `eprintln!` prints.
-        let notice =
-            format!("skipped: VRAMSIM_CORPUS is not set, so its {folder}/ was not replayed\n");
-        std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
-        return Vec::new();
-    };
+    let root = std::env::var_os("VRAMSIM_CORPUS").unwrap_or_else(|| panic!("set VRAMSIM_CORPUS"));
     recordings_in(&Path::new(&root).join(folder))
 }
 

@@ -124,7 +124,7 @@ impl Comparison {
     }
 }
 
-const UNITS: [(&str, u64); 4] = [("t", 1 << 40), ("g", 1 << 30), ("m", 1 << 20), ("k", 1 << 10)];
+const UNITS: [(&str, u64); 4] = [("T", 1 << 40), ("G", 1 << 30), ("M", 1 << 20), ("K", 1 << 10)];
 
 /// A size that prints exactly, in the largest unit that divides it.
 #[derive(Clone, Copy)]
@@ -133,30 +133,16 @@ pub(crate) struct Exact(pub u64);
 impl Exact {
     /// Reads `512`, `3M`, `3MiB` or `1.5GB`. Every unit is a power of 1024.
     pub fn parse(word: &str) -> Option<u64> {
-        let word = word.to_ascii_lowercase();
-        let (number, unit) = word.split_at(word.find(char::is_alphabetic).unwrap_or(word.len()));
-        let unit_bytes = match unit {
-            "" | "b" => 1,
-            _ => {
-                let letter = unit.strip_suffix("ib").or(unit.strip_suffix('b')).unwrap_or(unit);
-                UNITS.iter().find(|&&(name, _)| name == letter)?.1
-            }
-        };
-        let (whole, decimals) = number.split_once('.').unwrap_or((number, ""));
-        // The digits are read as one integer below, which would take a sign.
-        if (unit_bytes == 1 && !decimals.is_empty()) || decimals.starts_with('+') {
-            return None;
-        }
-        let digits: u128 = format!("{whole}{decimals}").parse().ok()?;
-        let scale = 10_u128.checked_pow(decimals.len().try_into().ok()?)?;
-        (digits.checked_mul(unit_bytes.into())? / scale).try_into().ok()
+        let is_part_of_a_byte =
+            word.contains('.') && !word.contains(['k', 'm', 'g', 't', 'K', 'M', 'G', 'T']);
+        parse_size::Config::new().with_binary().parse_size(word).ok().filter(|_| !is_part_of_a_byte)
     }
 }
 
 impl fmt::Display for Exact {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match UNITS.iter().find(|&&(_, bytes)| self.0 > 0 && self.0.is_multiple_of(bytes)) {
-            Some((unit, bytes)) => write!(f, "{}{}", self.0 / bytes, unit.to_ascii_uppercase()),
+            Some((unit, bytes)) => write!(f, "{}{unit}", self.0 / bytes),
             None => self.0.fmt(f),
         }
     }

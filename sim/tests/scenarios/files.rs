@@ -37,10 +37,7 @@ fn check_each(problem_in: impl Fn(&Scenario, &str) -> Option<String>) {
 fn every_scenario_passes() {
     check_each(|scenario, backend| match run(scenario, backend).verdict {
         Verdict::Passed => None,
-        Verdict::Skipped(reason) => {
-            println!("skipped a scenario on {backend}: {reason}");
-            None
-        }
+        Verdict::Skipped(reason) => Some(format!("it was skipped: {reason}")),
         Verdict::Failed(failure) => Some(failure.to_string()),
     });
 }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use vramsim_core::Action;
 use vramsim_replay::{BoundKind, Replay};
+use vramsim_traces::Recording;
 
-use super::{Moment, Subject, patterns};
+use super::{Moment, Subject};
 use crate::explain::cause::Figures;
 use crate::explain::log::Form;
 use crate::explain::oom::Oom;
@@ -15,6 +16,7 @@ use crate::sites::Sites;
 pub(super) fn collect(
     subject: &Subject<'_>,
     run: &Run<'_>,
+    recording: &Recording<'_>,
     moments: BTreeMap<usize, Moment>,
     sites: &mut Sites<'_>,
 ) -> Vec<Oom> {
@@ -22,7 +24,7 @@ pub(super) fn collect(
     let failed = moments.into_iter().filter(|&(event, _)| history[event].action == Action::Oom);
     let oom = |(event, moment): (usize, Moment)| {
         let (parts, request) = (moment.breakdown, history[event]);
-        // A setting that rounds is itself a cause of waste. Ordinary rounding is the tensors' own.
+        // Heavy rounding comes from a setting, so it counts as waste. Light rounding counts as in use.
         let is_wasteful = parts.rounding > parts.live / 20;
         let allocated = parts.live + if is_wasteful { 0 } else { parts.rounding };
         let segment = match run.allocator.is_compact() {
@@ -39,7 +41,8 @@ pub(super) fn collect(
             segment: Some(segment),
             total: run.noted.total.filter(|&total| total >= parts.reserved + free),
             free: Some(free),
-            // Where it is a near thing, this leans to fragmentation, which the user can act on.
+            // A limit in the upper part of the range makes a close case come out as fragmentation,
+            // which the user can act on.
             limit: limit_range.map(|[low, high]| high - (high - low) / 3).or(run.noted.limit),
             allocated: Some(allocated),
             unused: Some(parts.reserved - allocated),
@@ -54,7 +57,7 @@ pub(super) fn collect(
             device: Some(subject.device.0),
             event: Some(event),
             survived: Some(run.cut.is_none_or(|cut| cut.event != event)),
-            workspace_search: patterns::is_workspace_search(history, event),
+            workspace_search: recording.is_workspace_search(event),
             site: Some(sites.of_event(event)),
             moment: Some(moment),
             ..Oom::new(Form::Snapshot, subject.place.rank.clone(), figures)

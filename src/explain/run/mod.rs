@@ -3,19 +3,17 @@
 mod failures;
 mod moment;
 mod patterns;
-mod timeline;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use moment::View;
 pub use moment::{Breakdown, Holder, Moment, Pin, Share};
 pub(crate) use moment::{Layout, live_bytes};
 pub use patterns::{Growth, Spike, Step};
 use serde::Serialize;
-pub(crate) use timeline::Timeline;
 use vramsim_core::{Action, DeviceId, PoolId, SegmentInfo, Settings, Stream};
 use vramsim_replay::{Replay, ReplayError, recorded_conf, recorded_settings};
-use vramsim_traces::{Snapshot, TraceEvent};
+use vramsim_traces::{Blocks, Recording, Snapshot, Timeline, TraceEvent};
 
 use super::oom::Oom;
 use crate::job::{AllocatorKind, Job, JobError, Noted, Place, RequestLog, Run};
@@ -107,7 +105,7 @@ impl<'a> Subject<'a> {
         self.snapshot.history(self.device)
     }
 
-    /// The device's story, and its failures, which are not yet judged.
+    /// What the device's recording shows, and its failures, whose causes are worked out later.
     pub fn study(&self) -> Result<(Device, Vec<Oom>), JobError> {
         let mut sites = Sites::new(self.snapshot, self.device);
         let replay = self.run.map(|run| &run.replay);
@@ -158,7 +156,8 @@ impl<'a> Subject<'a> {
         device: &mut Device,
     ) -> Result<Vec<Oom>, ReplayError> {
         let (history, replay) = (self.history(), &run.replay);
-        let timeline = Timeline::new(history, replay);
+        let recording = replay.recording(self.snapshot);
+        let timeline = Timeline::new(&recording, replay.usage_at_start());
         let steps =
             patterns::step_ranges(history, &Labels::new(self.snapshot, self.device).step_ends_us());
         let [peak, live_peak] =
@@ -182,9 +181,9 @@ impl<'a> Subject<'a> {
             .then(|| moments[&live_peak].clone());
         device.steps = steps.into_iter().map(|events| Step::new(events, &timeline)).collect();
         device.growth = growth;
-        device.spikes = patterns::spikes(history, replay, device.peak_live, sites);
+        device.spikes = patterns::spikes(&recording, replay, device.peak_live, sites);
         (device.failures, device.timeline) = (failed.len(), timeline);
-        Ok(failures::collect(self, run, moments, sites))
+        Ok(failures::collect(self, run, &recording, moments, sites))
     }
 
     /// The state at each of the events. Only the `drawn` ones keep their layouts.
@@ -198,11 +197,10 @@ impl<'a> Subject<'a> {
     ) -> Result<BTreeMap<usize, Moment>, ReplayError> {
         let history = self.history();
         let diverged_at = replay.first_divergence.as_ref().map_or(usize::MAX, |at| at.event);
-        let changes = |event: &TraceEvent| !matches!(event.action, Action::Oom | Action::Snapshot);
-        let last_change = history.iter().rposition(changes).unwrap_or(0);
+        let last_change = history.iter().rposition(TraceEvent::names_memory).unwrap_or(0);
         let has_final_state = self.snapshot.segments_of(self.device).next().is_some();
         let mut moments = BTreeMap::new();
-        replay.visit(&drawn.iter().chain(failed).copied().collect(), |mut at| {
+        replay.visit(self.snapshot, &drawn.iter().chain(failed).copied().collect(), |mut at| {
             let (event, stream) = (at.event, history[at.event].stream);
             let mut moment = if event >= diverged_at && event >= last_change && has_final_state {
                 self.at_dump(stream, sites)
@@ -226,9 +224,12 @@ impl<'a> Subject<'a> {
 
     /// The state that the snapshot itself records.
     fn at_dump(&self, stream: Stream, sites: &mut Sites<'_>) -> Moment {
-        let made =
-            self.history().iter().enumerate().filter(|(_, event)| event.action == Action::Alloc);
-        let requests: HashMap<_, _> = made.map(|(index, event)| (event.address, index)).collect();
+        let recording = Recording::new(self.snapshot, self.device);
+        let blocks = Blocks::new(&recording, None);
+        let lasting = blocks.lifetimes.iter().filter(|block| block.free_completed().is_none());
+        let requests = lasting.filter_map(|block| block.allocated());
+        let requests: BTreeMap<_, _> =
+            requests.map(|at| (recording.events[at].address, at)).collect();
         let view = View { stream, pool: PoolId::DEFAULT, settings: &self.settings };
         let segments = self.snapshot.segments_of(self.device).cloned().collect();
         Moment::new(segments, &view, sites, |address| requests.get(&address).copied())

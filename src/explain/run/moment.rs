@@ -105,7 +105,7 @@ pub(crate) struct Layout {
     pub parts: Vec<u8>,
 }
 
-/// What the program was doing, which decides whose free memory is out of reach.
+/// The stream and pool in use. Free memory in any other cannot serve their requests.
 pub(super) struct View<'a> {
     pub stream: Stream,
     pub pool: PoolId,
@@ -288,7 +288,7 @@ impl Layout {
                     && (!segment.is_expandable || near.any(|near| stuck_bytes(near) > 0))
             };
             let blocks: Vec<_> = segment.blocks.iter().enumerate().filter(is_pin).collect();
-            // A few spare bytes at the end of a full segment would drown the blocks that matter.
+            // A few spare bytes at the end of a full segment would crowd out the blocks that matter.
             let is_full = !segment.is_expandable && free_bytes < segment.size_bytes / 50;
             for (_, block) in blocks.iter().filter(|_| !is_full) {
                 let pin = &mut pins[self.site_of[&block.address]];

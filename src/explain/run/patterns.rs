@@ -5,12 +5,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::Serialize;
-use vramsim_core::Action;
 use vramsim_replay::Replay;
-use vramsim_traces::TraceEvent;
+use vramsim_traces::{Recording, Timeline, TraceEvent};
 
 use super::moment::{Holder, Moment};
-use super::timeline::Timeline;
 use crate::sites::{Site, Sites};
 
 /// A history with no marked steps is cut into this many parts.
@@ -133,30 +131,18 @@ impl Growth {
 
 /// The largest spikes, one for each site.
 pub(super) fn spikes(
-    history: &[TraceEvent],
+    recording: &Recording<'_>,
     replay: &Replay,
     peak_live: u64,
     sites: &mut Sites<'_>,
 ) -> Vec<Spike> {
     let least_bytes = LEAST_SPIKE_BYTES.max(peak_live / 5);
-    let is_free =
-        |event: &TraceEvent| matches!(event.action, Action::FreeRequested | Action::FreeCompleted);
     let mut by_site: BTreeMap<Site, Spike> = BTreeMap::new();
-    for (event, pair) in history.windows(2).enumerate() {
-        let (made, bytes) = (&pair[0], pair[0].size_bytes);
-        let is_scratch = is_free(&pair[1]) && pair[1].address == made.address;
-        if made.action != Action::Alloc || bytes < least_bytes || !is_scratch {
-            continue;
-        }
-        let mut after = history[event + 1..].iter().take_while(|next| {
-            is_free(next) && next.address == made.address
-                || matches!(next.action, Action::SegmentFree | Action::SegmentUnmap)
-        });
-        let was_released = after.any(|next| !is_free(next) && next.size_bytes >= bytes / 2);
+    for block in recording.scratch_blocks(least_bytes) {
+        let (event, bytes) = (block.event, block.size_bytes);
         // Under `compact`, most unmaps only move pages.
-        let calls = &replay.inferred.empty_cache_calls;
         let was_released =
-            was_released && (replay.is_compared || calls.binary_search(&(event + 3)).is_ok());
+            block.is_released && (replay.is_compared || replay.empties_cache_after(&block));
         let site = sites.of_event(event);
         let could_convolve = !site.has_lines() || format!("{site}").to_lowercase().contains("conv");
         let benchmark = was_released && (could_convolve || site.probable_workspace);
@@ -172,23 +158,4 @@ pub(super) fn spikes(
     spikes.sort_by_key(|spike| Reverse(spike.bytes));
     spikes.truncate(LISTED);
     spikes
-}
-
-/// Whether the request that failed at `event` was asked again at half the size, as cuDNN does.
-pub(super) fn is_workspace_search(history: &[TraceEvent], event: usize) -> bool {
-    let is_request = |next: &&TraceEvent| matches!(next.action, Action::Alloc | Action::Oom);
-    let mut requests = history[event..].iter().filter(is_request).take(64);
-    let Some(mut failed) = requests.next() else { return false };
-    for next in requests {
-        if next.size_bytes.abs_diff(failed.size_bytes / 2) > 1024 || next.stack != failed.stack {
-            return false;
-        }
-        if next.action == Action::Alloc {
-            // A program that halves its batch goes on to use the block.
-            let mut later = history[event..].iter().skip_while(|made| made.action != Action::Alloc);
-            return later.nth(1).is_some_and(|freed| freed.address == next.address);
-        }
-        failed = next;
-    }
-    false
 }

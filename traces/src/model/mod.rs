@@ -114,6 +114,39 @@ impl TraceEvent {
         let (stack, details) = (Tag::NONE, DetailsId::NONE);
         Self { action, address, size_bytes, stream, stack, time_us: 0, details }
     }
+
+    /// Whether it ends a request, with a block or with an OOM.
+    #[inline]
+    pub fn is_request(&self) -> bool {
+        matches!(self.action, Action::Alloc | Action::Oom)
+    }
+
+    /// Whether it takes memory from the driver.
+    #[inline]
+    pub fn is_growth(&self) -> bool {
+        matches!(self.action, Action::SegmentAlloc | Action::SegmentMap)
+    }
+
+    /// Whether it gives memory back to the driver.
+    #[inline]
+    pub fn is_release(&self) -> bool {
+        matches!(self.action, Action::SegmentFree | Action::SegmentUnmap)
+    }
+
+    /// Whether it concerns a block or a segment, so that [`Self::address`] is an address.
+    #[inline]
+    pub fn names_memory(&self) -> bool {
+        !matches!(self.action, Action::Oom | Action::Snapshot)
+    }
+
+    /// The bytes that it adds to reserved memory.
+    pub fn reserved_change(&self) -> i128 {
+        (i128::from(self.is_growth()) - i128::from(self.is_release())) * i128::from(self.size_bytes)
+    }
+
+    pub(crate) fn extent(&self) -> std::ops::Range<u64> {
+        self.address..self.address.saturating_add(self.size_bytes)
+    }
 }
 
 /// Which end of a `record_function` scope an annotation marks.

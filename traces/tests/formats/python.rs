@@ -9,26 +9,18 @@ use vramsim_traces::{read_path, write_path};
 
 use crate::support::*;
 
-/// Runs `peer.py`, or says that it cannot and returns false.
-fn peer(arguments: &[&OsStr]) -> bool {
+fn peer(arguments: &[&OsStr]) {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/peer.py");
-    let Ok(output) = Command::new("python3").arg(script).args(arguments).output() else {
-        eprintln!("skipped: python3 is not installed");
-        return false;
-    };
+    let output = Command::new("python3").arg(script).args(arguments).output().expect("python3");
     assert!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
-    true
 }
 
-fn variable(name: &str) -> Option<PathBuf> {
-    let value = env::var_os(name).map(PathBuf::from);
-    if value.is_none() {
-        eprintln!("skipped: {name} is not set");
-    }
-    value
+fn variable(name: &str) -> PathBuf {
+    env::var_os(name).unwrap_or_else(|| panic!("set {name}")).into()
 }
 
 fn assert_python_sees_no_change(originals: &[PathBuf]) {
+    assert!(!originals.is_empty());
     let folder = tempfile::tempdir().unwrap();
     let mut arguments = vec![PathBuf::from("compare")];
     for (index, original) in originals.iter().enumerate() {
@@ -53,9 +45,8 @@ fn assert_all_match(folder: &Path, original: &Path, count: usize) {
 fn every_pickler_protocol_sharing_and_key_order_gives_the_same_snapshot() {
     let folder = tempfile::tempdir().unwrap();
     let original = sample("graphs_and_pools.default");
-    if peer(&["respell".as_ref(), original.as_ref(), folder.path().as_ref()]) {
-        assert_all_match(folder.path(), &original, 4 * (4 * 4 + 1));
-    }
+    peer(&["respell".as_ref(), original.as_ref(), folder.path().as_ref()]);
+    assert_all_match(folder.path(), &original, 4 * (4 * 4 + 1));
 }
 
 #[test]
@@ -64,8 +55,9 @@ fn the_samples_read_and_written_are_the_same_to_python() {
 }
 
 #[test]
+#[ignore = "needs the recordings in VRAMSIM_CORPUS"]
 fn the_corpus_read_and_written_is_the_same_to_python() {
-    let Some(corpus) = variable("VRAMSIM_CORPUS") else { return };
+    let corpus = variable("VRAMSIM_CORPUS");
     let mut paths = snapshots_in(corpus.join("public-snapshots"));
     paths.extend(snapshots_in(corpus.join("traces")));
     // Python needs minutes and gigabytes to compare the benchmark's recording.
@@ -74,14 +66,14 @@ fn the_corpus_read_and_written_is_the_same_to_python() {
 }
 
 #[test]
+#[ignore = "needs the path of PyTorch's _memory_viz.py in VRAMSIM_MEMORY_VIZ"]
 fn pytorchs_viewer_reads_what_we_write_and_we_read_its_pages() {
-    let Some(viewer) = variable("VRAMSIM_MEMORY_VIZ") else { return };
+    let viewer = variable("VRAMSIM_MEMORY_VIZ");
     for original in snapshots_in(concat!(env!("CARGO_MANIFEST_DIR"), "/samples")) {
         let (copy, pages) = (tempfile::NamedTempFile::new().unwrap(), tempfile::tempdir().unwrap());
         write_path(&read_path(&original, |_| {}).unwrap(), &copy).unwrap();
         let paths = [Path::new("view"), &viewer, &original, copy.path(), pages.path()];
-        if peer(&paths.map(Path::as_os_str)) {
-            assert_all_match(pages.path(), &original, 2);
-        }
+        peer(&paths.map(Path::as_os_str));
+        assert_all_match(pages.path(), &original, 2);
     }
 }

@@ -1,17 +1,19 @@
-//! Writes the steps that would have produced an episode, under one reading of it.
+//! Writes the steps that would have produced a span, under one hypothesis.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use vramsim_core::{Action, BlockInfo, BlockState, PoolId, SegmentInfo};
+use vramsim_traces::TraceEvent;
 
-use super::Evidence;
-use super::calls::{Episode, Kind, RestoredRun};
+use super::evidence::Evidence;
 use super::guess::Guess;
-use super::memory::{is_growth, is_release};
-use crate::program::{Entry, Layout, Step, Work};
-use crate::runner::DEVICE;
+use super::spans::{Kind, RestoredRun, Span};
+use crate::interpreter::DEVICE;
+use crate::program::{Layout, Step, Work};
+use crate::steps::{self, Steps};
 
-/// The calls that the program made just before the episode's request.
+/// The calls that the program made just before the span's request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Calls {
     #[default]
@@ -24,12 +26,12 @@ pub(super) enum Calls {
     EmptyPoolsAndCache,
 }
 
-/// What the recording leaves open about an episode.
+/// What the recording leaves open about a span.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Reading {
+pub(super) struct Hypothesis {
     pub calls: Calls,
-    /// How many of the first completions were not seen by the request's poll, but waited for,
-    /// counting back from the last of them.
+    /// Of the completed frees that the span begins with, how many of the last ones the request
+    /// had to wait for. Its poll found the others already finished.
     pub waited: usize,
     /// Whether the opening free was delayed, and completed by the wait.
     pub delays_opening_free: bool,
@@ -37,99 +39,84 @@ pub(super) struct Reading {
     pub fails_in_scope: bool,
 }
 
-/// The state of the program between episodes.
+/// Builds the program, and remembers its state between spans.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Scribe {
-    open: Option<PoolId>,
+pub(super) struct ProgramBuilder {
     released: BTreeSet<PoolId>,
     /// Whether expandable segments are on, if the program switches them.
     is_expandable: Option<bool>,
     pub scopes: usize,
-    pub entries: Vec<Entry>,
+    pub steps: Steps,
 }
 
-impl Scribe {
-    pub fn open_pool(&self) -> Option<PoolId> {
-        self.open
-    }
-
+impl ProgramBuilder {
     pub fn write(
         &mut self,
         evidence: &Evidence<'_>,
         guess: &Guess,
-        episode: &Episode,
-        reading: Reading,
+        span: &Span,
+        hypothesis: Hypothesis,
     ) {
-        let start = episode.events.start;
-        match &episode.kind {
+        let start = span.events.start;
+        match &span.kind {
             Kind::Free { is_delayed } => {
-                self.free(evidence, start, is_delayed.then(|| evidence.blocks.work_after(start)));
+                let after = is_delayed
+                    .then(|| steps::work_after(evidence.recording, &evidence.blocks, start));
+                self.steps.free(&evidence.blocks, start, after);
             }
             Kind::Restore(runs) => {
                 self.set_scope(start, PoolId::DEFAULT);
-                self.push(start, Step::Restore(Box::new(restored_layout(evidence, guess, runs))));
+                self.steps
+                    .push(start, Step::Restore(Box::new(restored_layout(evidence, guess, runs))));
             }
             &Kind::Work { request, opens_with_free } => {
-                let mut rest = episode.events.clone();
+                let mut rest = span.events.clone();
                 if opens_with_free {
-                    let after = reading.delays_opening_free.then_some(Work(start as u64 + 1));
-                    self.free(evidence, start, after);
+                    let after = hypothesis.delays_opening_free.then_some(Work(start as u64 + 1));
+                    self.steps.free(&evidence.blocks, start, after);
                     rest.start += if after.is_some() { 1 } else { 2 };
                 }
-                self.work(evidence, guess, rest, request, reading);
+                self.work(evidence, guess, rest, request, hypothesis);
             }
         }
-    }
-
-    fn push(&mut self, event: usize, step: Step) {
-        self.entries.push(Entry { event, step });
-    }
-
-    fn free(&mut self, evidence: &Evidence<'_>, event: usize, after: Option<Work>) {
-        self.push(event, Step::Free { block: evidence.blocks.slot(event), after });
     }
 
     fn work(
         &mut self,
         evidence: &Evidence<'_>,
         guess: &Guess,
-        range: std::ops::Range<usize>,
+        range: Range<usize>,
         request: Option<usize>,
-        reading: Reading,
+        hypothesis: Hypothesis,
     ) {
         let events = &*evidence.recording.events;
         let is_completion = |&index: &usize| events[index].action == Action::FreeCompleted;
-        let polled_end = match reading.calls {
+        let polled_end = match hypothesis.calls {
             Calls::None => {
-                range.start + range.clone().take_while(is_completion).count() - reading.waited
+                range.start + range.clone().take_while(is_completion).count() - hypothesis.waited
             }
             _ => range.end,
         };
         let pool = match request.map(|index| (index, events[index].action)) {
-            Some((_, Action::Oom)) => {
-                self.open.filter(|_| reading.fails_in_scope).unwrap_or_default()
-            }
+            Some((_, Action::Oom)) if hypothesis.fails_in_scope => self.steps.open_pool,
+            Some((_, Action::Oom)) | None => PoolId::DEFAULT,
             Some((index, _)) => guess.pool_of(evidence, index),
-            None => PoolId::DEFAULT,
         };
         if range.len() > 1 || request.is_none() {
-            self.calls(evidence, guess, &range, pool, reading.calls);
+            self.calls(evidence, guess, &range, pool, hypothesis.calls);
         }
         for index in (range.start..polled_end).filter(is_completion) {
-            self.push(index, Step::Finish(Work(index as u64)));
+            self.steps.push(index, Step::Finish(Work(index as u64)));
         }
-        if reading.calls == Calls::Poll {
-            self.push(range.start, Step::PollFrees);
+        if hypothesis.calls == Calls::Poll {
+            self.steps.push(range.start, Step::PollFrees);
         }
         let Some(request) = request else { return };
         self.follow_kind_of_memory(evidence, &range, request);
         self.set_scope(range.start, pool);
-        let event = &events[request];
-        let block = (event.action == Action::Alloc).then(|| evidence.blocks.slot(request));
-        let (size_bytes, stream, stack) = (event.size_bytes, event.stream, event.stack);
-        self.push(request, Step::Allocate { block, size_bytes, stream, stack });
+        self.steps.request(&evidence.blocks, request, &events[request]);
         for index in (polled_end..range.end).filter(is_completion) {
-            self.push(index, Step::Finish(Work(index as u64)));
+            self.steps.push(index, Step::Finish(Work(index as u64)));
         }
     }
 
@@ -137,7 +124,7 @@ impl Scribe {
         &mut self,
         evidence: &Evidence<'_>,
         guess: &Guess,
-        range: &std::ops::Range<usize>,
+        range: &Range<usize>,
         request_pool: PoolId,
         calls: Calls,
     ) {
@@ -157,36 +144,28 @@ impl Scribe {
         let mut shared_call = None;
         for pool in pools {
             if shared_call.is_some_and(|last| pool < last) {
-                self.push(event, Step::EmptyCache);
+                self.steps.push(event, Step::EmptyCache);
                 shared_call = None;
             }
             if pool.is_private() && self.released.insert(pool) {
                 self.set_scope(event, PoolId::DEFAULT);
-                self.push(event, Step::ReleasePool(pool));
+                self.steps.push(event, Step::ReleasePool(pool));
             }
             if empties_each && (shared_call.is_some() || !pool.is_private()) {
                 shared_call = Some(pool);
             } else if empties_each {
-                self.push(event, Step::EmptyPool(pool));
+                self.steps.push(event, Step::EmptyPool(pool));
             }
         }
         if calls == Calls::EmptyCache || shared_call.is_some() {
-            self.push(event, Step::EmptyCache);
+            self.steps.push(event, Step::EmptyCache);
         }
     }
 
     fn set_scope(&mut self, event: usize, pool: PoolId) {
-        let wanted = pool.is_private().then_some(pool);
-        if self.open == wanted {
-            return;
-        }
-        if let Some(open) = std::mem::replace(&mut self.open, wanted) {
-            self.push(event, Step::LeavePool(open));
-        }
-        if pool.is_private() {
+        if self.steps.set_scope(event, pool) {
             self.released.remove(&pool);
             self.scopes += 1;
-            self.push(event, Step::EnterPool(pool));
         }
     }
 
@@ -194,19 +173,19 @@ impl Scribe {
     fn follow_kind_of_memory(
         &mut self,
         evidence: &Evidence<'_>,
-        range: &std::ops::Range<usize>,
+        range: &Range<usize>,
         request: usize,
     ) {
         if !evidence.has_mixed_memory {
             return;
         }
-        let Some(home) = evidence.memory.home(request) else { return };
-        let is_expandable = evidence.memory.lives[home].is_expandable();
+        let Some(segment) = evidence.segments.index_of(request) else { return };
+        let is_expandable = evidence.segments[segment].is_expandable();
         // With the setting on, a request can still take a cached plain block.
-        let is_shown =
-            is_expandable || evidence.recording.events[range.clone()].iter().any(is_growth);
+        let is_shown = is_expandable
+            || evidence.recording.events[range.clone()].iter().any(TraceEvent::is_growth);
         if is_shown && self.is_expandable.replace(is_expandable) != Some(is_expandable) {
-            self.push(range.start, Step::SetExpandable(is_expandable));
+            self.steps.push(range.start, Step::SetExpandable(is_expandable));
         }
     }
 }
@@ -216,10 +195,10 @@ impl Guess {
     pub(super) fn released_pools(
         &self,
         evidence: &Evidence<'_>,
-        range: std::ops::Range<usize>,
+        range: Range<usize>,
     ) -> Vec<PoolId> {
         let mut pools = Vec::new();
-        for index in range.filter(|&index| is_release(&evidence.recording.events[index])) {
+        for index in range.filter(|&index| evidence.recording.events[index].is_release()) {
             let pool = self.pool_of(evidence, index);
             if !pools.contains(&pool) {
                 pools.push(pool);
@@ -233,9 +212,9 @@ fn restored_layout(evidence: &Evidence<'_>, guess: &Guess, runs: &[RestoredRun])
     let events = &*evidence.recording.events;
     let mut layout = Layout::default();
     for run in runs {
-        let (life, first) = (&evidence.memory.lives[run.home], &events[run.allocs.start]);
-        let mut segment = SegmentInfo::new(DEVICE, first.address, 0, life.class);
-        (segment.stream, segment.pool) = (life.stream, guess.pools[run.home]);
+        let (lifetime, first) = (&evidence.segments[run.segment], &events[run.allocs.start]);
+        let mut segment = SegmentInfo::new(DEVICE, first.address, 0, lifetime.class);
+        (segment.stream, segment.pool) = (lifetime.stream, guess.pools[run.segment]);
         let freed = &events[run.frees.clone()];
         for index in run.allocs.clone() {
             let event = &events[index];
@@ -244,7 +223,7 @@ fn restored_layout(evidence: &Evidence<'_>, guess: &Guess, runs: &[RestoredRun])
             if freed.binary_search_by_key(&event.address, |free| free.address).is_ok() {
                 block.state = BlockState::Free;
             } else {
-                layout.blocks.push((evidence.blocks.slot(index), event.address));
+                layout.blocks.push((steps::slot(&evidence.blocks, index), event.address));
             }
             segment.size_bytes += event.size_bytes;
             segment.blocks.push(block);

@@ -6,15 +6,16 @@
 
 use rustc_hash::FxHashMap;
 use vramsim_core::{Action, Settings};
-use vramsim_traces::TraceEvent;
+use vramsim_traces::{Inconsistency, Recording, TraceEvent};
 
-use super::memory::{is_growth, is_release};
-use super::search::{MAX_WALKED_EVENTS, best_guess};
+use super::budget::MAX_WALKED_EVENTS;
+use super::evidence::Evidence;
+use super::inference::Inference;
+use super::search::best_guess;
 use super::start::Start;
-use super::{Contradiction, Evidence, Inference};
 use crate::compare::{Difference, Divergence};
-use crate::recording::Recording;
-use crate::{Options, ReplayError};
+use crate::error::ReplayError;
+use crate::options::Options;
 
 /// How many other addresses are tried for a misplaced block.
 const MAX_CORRECTIONS: usize = 48;
@@ -47,54 +48,53 @@ fn as_it_stands(
     // A first event that completes a free is usually the second half of a prompt one.
     let is_half_a_free =
         recording.skipped.is_none() && recording.events[0].action == Action::FreeCompleted;
-    let evidence = Evidence::gather(recording, settings, usize::from(is_half_a_free))?;
+    let mut recording = recording.clone();
+    recording.first = usize::from(is_half_a_free);
+    let evidence = Evidence::gather(&recording, settings)?;
     let (start, overlap) = Start::new(&evidence);
-    let contradiction = evidence.blocks.contradiction.clone().or(overlap);
-    let (guess, walk) = match (best_guess(&evidence, &start, options), &contradiction) {
-        (Err(_), Some(contradiction)) => return Err(contradiction.clone().into()),
+    let inconsistency = evidence.blocks.inconsistency.clone().or(overlap);
+    let (guess, walk) = match (best_guess(&evidence, &start, options), &inconsistency) {
+        (Err(_), Some(inconsistency)) => return Err(inconsistency.clone().into()),
         (found, _) => found?,
     };
-    if (walk.failure.is_some() || contradiction.is_some())
+    if (walk.failure.is_some() || inconsistency.is_some())
         && let Some(repaired) = without_cut_call(&evidence, walk.failure, options)
             .or_else(|| with_one_address_corrected(&evidence, walk.failure, options))
     {
         // What was matched is the repair, and not the file.
-        return Ok(Inference { proof: None, ..repaired });
+        return Ok(Inference { exact_stats: None, ..repaired });
     }
-    match contradiction {
-        Some(contradiction) if !is_decided_wrongly_by(walk.failure, &contradiction) => {
-            Err(contradiction.into())
+    match inconsistency {
+        Some(inconsistency) if !is_decided_wrongly_by(walk.failure, &inconsistency) => {
+            Err(inconsistency.into())
         }
         _ => Ok(evidence.conclude(&start, &guess, walk, options)),
     }
 }
 
-/// Whether one of the allocator's own decisions differs no later than the contradiction.
-fn is_decided_wrongly_by(failure: Option<Divergence>, contradiction: &Contradiction) -> bool {
+/// Whether one of the allocator's own decisions differs no later than the inconsistency.
+fn is_decided_wrongly_by(failure: Option<Divergence>, inconsistency: &Inconsistency) -> bool {
     failure.is_some_and(|failure| {
         let Difference::Event { recorded: Some(recorded), .. } = failure.difference else {
             return false;
         };
         let is_free = matches!(recorded.action, Action::FreeRequested | Action::FreeCompleted);
-        !is_free && failure.event <= contradiction.event
+        !is_free && failure.event <= inconsistency.event
     })
 }
 
-fn exactly(
-    recording: &Recording<'_>,
-    settings: &Settings,
-    first: usize,
-    options: &Options,
-) -> Option<Inference> {
-    let evidence = Evidence::gather(recording, settings, first).ok()?;
-    let ((start, None), None) = (Start::new(&evidence), &evidence.blocks.contradiction) else {
+/// The inference, if the allocator then agrees with every event.
+fn exactly(recording: &Recording<'_>, settings: &Settings, options: &Options) -> Option<Inference> {
+    let evidence = Evidence::gather(recording, settings).ok()?;
+    let ((start, None), None) = (Start::new(&evidence), &evidence.blocks.inconsistency) else {
         return None;
     };
     let (guess, walk) = best_guess(&evidence, &start, options).ok()?;
     walk.failure.is_none().then(|| evidence.conclude(&start, &guess, walk, options))
 }
 
-/// A full ring can cut a call in two. Its tail cannot be computed, so the history starts after it.
+/// A full ring buffer can begin in the middle of a call. The rest of that call cannot be computed,
+/// so this starts after it.
 fn without_cut_call(
     evidence: &Evidence<'_>,
     failure: Option<Divergence>,
@@ -102,19 +102,23 @@ fn without_cut_call(
 ) -> Option<Inference> {
     let recording = evidence.recording;
     let is_tail = |event: &&TraceEvent| {
-        is_release(event)
+        event.is_release()
             || event.action == Action::FreeCompleted
-            || recording.has_restore_stack(event)
+            || evidence.has_restore_stack(event)
     };
     let mut end = recording.events.iter().take_while(is_tail).count();
     if evidence.has_unmarked_restores {
-        // Without its frame, a restore's tail is known by the pool that it stays in.
-        let pool_of = |index| evidence.memory.lives[evidence.memory.home(index)?].pool;
+        // With no stack to mark it, a restore lasts as long as the events stay in private pools.
+        let pool_of = |index| evidence.segments.of_event(index)?.pool;
         let in_pool = |&index: &usize| pool_of(index).is_some_and(|pool| pool.is_private());
         end = end.max((0..recording.events.len()).take_while(in_pool).count());
     }
-    let is_cut = evidence.memory.start_bytes() > 0 && end > evidence.first && failure?.event <= end;
-    is_cut.then(|| exactly(recording, evidence.settings, end, options))?
+    let is_cut = evidence.segments.start_bytes() > 0
+        && end > evidence.recording.first
+        && failure?.event <= end;
+    let mut rest = is_cut.then(|| recording.clone())?;
+    rest.first = end;
+    exactly(&rest, evidence.settings, options)
 }
 
 /// One wrong `alloc` address leaves its free without a block, which then passes for an old one.
@@ -128,7 +132,7 @@ fn with_one_address_corrected(
     corrections(evidence, failure).into_iter().take(affordable).find_map(|(event, address)| {
         let mut corrected = recording.clone();
         corrected.events.to_mut()[event].address = address;
-        exactly(&corrected, evidence.settings, evidence.first, options)
+        exactly(&corrected, evidence.settings, options)
     })
 }
 
@@ -144,7 +148,8 @@ fn corrections(evidence: &Evidence<'_>, failure: Option<Divergence>) -> Vec<(usi
     let was_used = |address, before| first_uses.get(&address).is_some_and(|&first| first < before);
     let mut suspects: Vec<_> =
         evidence.blocks.suspects.iter().copied().take(MAX_SUSPECTS).collect();
-    // A block moved onto an old one hides it, so the allocator takes that address too early.
+    // If the wrong address is an initial block's, that block goes unnoticed, and our allocator hands
+    // out its address too early.
     if let Some(Difference::Event { computed: Some(computed), .. }) =
         failure.map(|at| at.difference)
     {
@@ -154,8 +159,10 @@ fn corrections(evidence: &Evidence<'_>, failure: Option<Divergence>) -> Vec<(usi
             .filter(|&(&address, _)| (taken..taken + computed.size_bytes).contains(&address));
         suspects.extend(hidden.map(|(_, &index)| index).min());
     }
-    // Or it is the first at its address, shortly before the free of a block that cannot be old.
-    for old in evidence.blocks.old.iter().filter(|old| was_used(old.address, old.seen)).take(1) {
+    // A block cannot be old if its address was allocated earlier. Its real `alloc` is then likely
+    // a recent one of the same size, at an address that had not been used before.
+    for old in evidence.blocks.initial.iter().filter(|old| was_used(old.address, old.seen)).take(1)
+    {
         let is_like = |&index: &usize| {
             events[index].size_bytes == old.requested_bytes
                 && first_uses.get(&events[index].address) == Some(&index)
@@ -165,9 +172,9 @@ fn corrections(evidence: &Evidence<'_>, failure: Option<Divergence>) -> Vec<(usi
     let mut pairs = Vec::new();
     for suspect in suspects {
         let alloc = &events[suspect];
-        for old in evidence.blocks.old.iter().filter(|old| old.seen > suspect) {
+        for old in evidence.blocks.initial.iter().filter(|old| old.seen > suspect) {
             if (old.requested_bytes, old.stream) == (alloc.size_bytes, alloc.stream) {
-                let could_be_old = old.home.is_some() && !was_used(old.address, old.seen);
+                let could_be_old = old.segment.is_some() && !was_used(old.address, old.seen);
                 pairs.push((could_be_old, old.seen - suspect, suspect, old.address));
             }
         }
@@ -188,20 +195,20 @@ fn forwards_only(
         .events
         .iter()
         .find(|event| event.action != Action::Snapshot)
-        .filter(|event| is_growth(event))?;
+        .filter(|event| event.is_growth())?;
     let mut forwards = recording.clone();
     forwards.final_state = None;
-    if let Err(contradiction) = Evidence::gather(&forwards, settings, 0) {
-        forwards.events = recording.events[..contradiction.event].into();
+    if let Err(inconsistency) = Evidence::gather(&forwards, settings) {
+        forwards.events = recording.events[..inconsistency.event].into();
     }
-    let mut evidence = Evidence::gather(&forwards, settings, 0).ok()?;
+    let mut evidence = Evidence::gather(&forwards, settings).ok()?;
 
-    evidence.memory.name_pools_by_address(recording.final_segments());
+    evidence.segments.name_pools_by_address(recording.final_segments());
     let (start, _) = Start::new(&evidence);
     let (guess, walk) = best_guess(&evidence, &start, options).ok()?;
     let is_sound = evidence
         .blocks
-        .contradiction
+        .inconsistency
         .as_ref()
         .is_none_or(|at| is_decided_wrongly_by(walk.failure, at));
     is_sound.then(|| evidence.conclude(&start, &guess, walk, options))

@@ -3,11 +3,8 @@
 
 use oorandom::Rand32;
 use vramsim_core::device::{CurrentDevice, Workbench};
-use vramsim_core::{
-    Action, Allocator, Backend, DeviceApi, Error, Event, PoolId, PoolOptions, Request, Route,
-    Stream,
-};
-use vramsim_replay::{self as replay, Slot, Step, Work};
+use vramsim_core::{Action, Allocator, Backend, DeviceApi, Event, Stream};
+use vramsim_replay::{self as replay, DeviceStreams, Interpreter, Program, Slot, Step, Work};
 use vramsim_sim::SimDevice;
 
 use crate::case::{BACK_ENDS, Bench, DEVICE, MIB, Outcome, Stop, ensure};
@@ -32,6 +29,7 @@ const MORE_SETTINGS: [(&str, &str); 3] = [
     ("collection", "garbage_collection_threshold:0.6"),
     ("rounding", "roundup_power2_divisions:4"),
 ];
+const STREAMS: usize = 4;
 const SEEDED_LIMIT_BYTES: u64 = 700 * MIB;
 /// Low enough that any real card has it, and that the larger recordings run out.
 const RECORDED_LIMIT_BYTES: u64 = 3 << 30;
@@ -89,10 +87,10 @@ fn compare(bench: &Bench, limit_bytes: u64, steps: &[Step]) -> Outcome {
     let is_placed_by_us = settings.backend() != Backend::CudaMallocAsync;
     let is_guarded = settings.guards_blocks();
     let simulated = Allocator::new(sim, settings)?;
-    let mut real = Player::new(&bench.allocator, limit_bytes)?;
-    let mut twin = Player::new(&simulated, limit_bytes)?;
+    let mut real = start(bench.allocator.clone(), limit_bytes)?;
+    let mut model = start(simulated.clone(), limit_bytes)?;
     for (index, step) in steps.iter().enumerate() {
-        let events = real.play(step)?;
+        let events = play(&mut real, step)?;
         let grew =
             |event: &&Event| matches!(event.action, Action::SegmentAlloc | Action::SegmentMap);
         simulated.driver().clear_placement(DEVICE);
@@ -107,86 +105,35 @@ fn compare(bench: &Bench, limit_bytes: u64, steps: &[Step]) -> Outcome {
             };
             events.iter().map(|event| (event.action, address(event), event.size_bytes)).collect()
         };
-        let (real, twin) = (decisions(events), decisions(twin.play(step)?));
-        ensure(real == twin, format_args!("step {index} gave {real:x?}, and simulated {twin:x?}"))?;
+        let (real, model) = (decisions(events), decisions(play(&mut model, step)?));
+        ensure(
+            real == model,
+            format_args!("step {index} gave {real:x?}, and simulated {model:x?}"),
+        )?;
     }
-    let (real, twin) = (bench.allocator.stats(DEVICE)?, simulated.stats(DEVICE)?);
+    let (real, model) = (bench.allocator.stats(DEVICE)?, simulated.stats(DEVICE)?);
     ensure(real.allocation.all.allocated > 0, "the workload allocated nothing")?;
-    let is_same = real == twin || !is_placed_by_us && real.active_bytes == twin.active_bytes;
-    ensure(is_same, format_args!("the statistics are {real:?}, and simulated {twin:?}"))
+    let is_same = real == model || !is_placed_by_us && real.active_bytes == model.active_bytes;
+    ensure(is_same, format_args!("the statistics are {real:?}, and simulated {model:?}"))
 }
 
-/// Plays steps on one allocator. Other streams are waited for at once, so timing decides nothing.
-struct Player<'a, D: Workbench> {
-    allocator: &'a Allocator<D>,
-    /// By slot; 0 where there is no block.
-    addresses: Vec<u64>,
-    /// In the order of their handles, which is the order in which the allocator releases.
-    streams: Vec<Stream>,
-    /// The workload's names for them, as they appear.
-    names: Vec<Stream>,
+fn start<D: Workbench>(
+    allocator: Allocator<D>,
+    limit_bytes: u64,
+) -> Outcome<Interpreter<D, DeviceStreams>> {
+    allocator.set_limit(DEVICE, Some(limit_bytes))?;
+    allocator.record_history(DEVICE, usize::MAX)?;
+    let streams = DeviceStreams::new(allocator.driver(), STREAMS)?;
+    Ok(Interpreter::new(allocator, streams, &Program::default()))
 }
 
-impl<'a, D: Workbench> Player<'a, D> {
-    const STREAMS: usize = 4;
-
-    fn new(allocator: &'a Allocator<D>, limit_bytes: u64) -> Outcome<Self> {
-        allocator.set_limit(DEVICE, Some(limit_bytes))?;
-        allocator.record_history(DEVICE, usize::MAX)?;
-        let streams = (0..=Self::STREAMS).map(|_| allocator.driver().create_stream());
-        let mut streams = streams.collect::<Result<Vec<_>, _>>()?;
-        streams.sort_unstable();
-        Ok(Self { allocator, addresses: Vec::new(), streams, names: Vec::new() })
-    }
-
-    fn play(&mut self, step: &Step) -> Outcome<Vec<Event>> {
-        let (raw, driver) = (self.allocator.raw(), self.allocator.driver());
-        match *step {
-            Step::Allocate { block: Some(block), size_bytes, stream, .. } => {
-                let request = Request::new(size_bytes, DEVICE.stream(self.stream_for(stream)));
-                *self.address_of(block) = match raw.allocate(request) {
-                    Err(Error::OutOfMemory(_)) => 0,
-                    other => other?.address,
-                };
-            }
-            Step::Free { block, after } => {
-                let (address, side) =
-                    (std::mem::take(self.address_of(block)), self.streams[Self::STREAMS]);
-                after
-                    .map_or(Ok(()), |_| raw.record_stream(DEVICE, address, DEVICE.stream(side)))?;
-                raw.free(DEVICE, address)?;
-                after.map_or(Ok(()), |_| driver.synchronize_stream(side))?;
-            }
-            Step::EmptyCache => self.allocator.empty_cache()?,
-            Step::EnterPool(pool) => self.enter(pool)?,
-            Step::LeavePool(pool) => raw.end_scope(DEVICE, pool)?,
-            Step::ReleasePool(pool) if raw.pool_use_count(pool)? > 0 => raw.release_pool(pool)?,
-            Step::EmptyPool(pool) => raw.empty_pool(pool)?,
-            _ => {}
-        }
-        let mut events = Vec::new();
-        self.allocator.drain_history(DEVICE, &mut events)?;
-        Ok(events)
-    }
-
-    fn enter(&self, pool: PoolId) -> Outcome {
-        let raw = self.allocator.raw();
-        if raw.pool_use_count(pool)? == 0 {
-            raw.create_pool(pool, PoolOptions::default())?;
-        }
-        Ok(raw.begin_scope(DEVICE, pool, Route::Thread(self.allocator.driver().thread_id()))?)
-    }
-
-    fn stream_for(&mut self, name: Stream) -> Stream {
-        if !self.names.contains(&name) {
-            self.names.push(name);
-        }
-        self.streams[self.names.iter().take_while(|&&known| known != name).count() % Self::STREAMS]
-    }
-
-    fn address_of(&mut self, block: Slot) -> &mut u64 {
-        let index = block.0 as usize;
-        self.addresses.resize(self.addresses.len().max(index + 1), 0);
-        &mut self.addresses[index]
-    }
+/// Returns the step's events. Other streams are waited for at once, so timing decides nothing.
+fn play<D: Workbench>(
+    side: &mut Interpreter<D, DeviceStreams>,
+    step: &Step,
+) -> Outcome<Vec<Event>> {
+    let mut events = Vec::new();
+    side.run_promptly(step)?;
+    side.allocator.drain_history(DEVICE, &mut events)?;
+    Ok(events)
 }

@@ -5,12 +5,13 @@ use std::iter::Peekable;
 
 use vramsim_core::{Event, Result, Settings};
 
-use super::program::{Entry, Program, Step};
-use super::runner::{DEVICE, DriverAnswer, Runner};
+use crate::interpreter::DEVICE;
+use crate::program::{Entry, Program, Step};
+use crate::simulated::{DriverAnswer, Simulation};
 
 /// All that it takes, beside the program, to get the same run again.
 #[derive(Clone, Debug)]
-pub(super) struct Script {
+pub(super) struct Playback {
     pub settings: Settings,
     /// Whether the settings were given, and so override the recording's switches.
     pub keeps_settings: bool,
@@ -22,19 +23,20 @@ pub(super) struct Script {
 }
 
 pub(super) struct Player<'a> {
-    pub runner: Runner,
-    script: &'a Script,
+    pub simulation: Simulation,
+    playback: &'a Playback,
     answers: Peekable<btree_map::Iter<'a, usize, DriverAnswer>>,
     computed: Vec<Event>,
 }
 
-impl Script {
+impl Playback {
     pub fn start(&self, program: &Program) -> Result<Player<'_>> {
         let settings = self.settings.clone();
-        let runner = Runner::new(program, settings, self.device_bytes, self.capacity_bytes)?;
-        runner.allocator.set_limit(DEVICE, self.limit_bytes)?;
+        let simulation =
+            Simulation::resume(program, settings, self.device_bytes, self.capacity_bytes)?;
+        simulation.allocator.set_limit(DEVICE, self.limit_bytes)?;
         let answers = self.answers.iter().peekable();
-        Ok(Player { runner, script: self, answers, computed: Vec::new() })
+        Ok(Player { simulation, playback: self, answers, computed: Vec::new() })
     }
 }
 
@@ -43,14 +45,14 @@ impl Player<'_> {
     pub fn play(&mut self, entries: &[Entry]) -> Result<&[Event]> {
         for entry in entries {
             let answer = match entry.step {
-                Step::SetExpandable(_) if self.script.keeps_settings => continue,
+                Step::SetExpandable(_) if self.playback.keeps_settings => continue,
                 Step::Allocate { .. } => self.answer_at(entry.event),
                 _ => DriverAnswer::default(),
             };
-            self.runner.run(&entry.step, answer)?;
+            self.simulation.run_with(&entry.step, answer)?;
         }
         self.computed.clear();
-        self.runner.drain_events(&mut self.computed)?;
+        self.simulation.allocator.drain_history(DEVICE, &mut self.computed)?;
         Ok(&self.computed)
     }
 
@@ -59,7 +61,7 @@ impl Player<'_> {
         let answer = self.answers.next_if(|&(&event, _)| event == request);
         let mut answer = answer.map_or_else(DriverAnswer::default, |(_, &answer)| answer);
         answer.capacity_bytes =
-            answer.capacity_bytes.filter(|_| self.script.capacity_bytes.is_none());
+            answer.capacity_bytes.filter(|_| self.playback.capacity_bytes.is_none());
         answer
     }
 }
