@@ -4,7 +4,7 @@ use vramsim_core::Backend;
 
 use super::Experiment;
 use crate::caveat::{Caveat, that_hold};
-use crate::job::{AllocatorKind, Cut, RequestLog, SizeSource};
+use crate::job::{AllocatorKind, FatalOom, RequestLog, SizeSource};
 
 impl Experiment<'_> {
     /// All the caveats on a result that `fits` or does not.
@@ -42,10 +42,10 @@ impl Experiment<'_> {
     }
 
     /// The OOM that ends the recording, with what the edited requests need there.
-    pub fn fatal_oom(&self) -> Option<Cut> {
-        let recorded = self.run.cut?;
-        let edited = self.is_edited.then(|| Cut::find(&self.program)).flatten();
-        Some(edited.map_or(recorded, |edited| Cut { needed: edited.needed, ..recorded }))
+    pub fn fatal_oom(&self) -> Option<FatalOom> {
+        let recorded = self.run.fatal_oom?;
+        let edited = self.is_edited.then(|| FatalOom::find(&self.program)).flatten();
+        Some(edited.map_or(recorded, |edited| FatalOom { needed: edited.needed, ..recorded }))
     }
 
     /// The most that the real size can be, if this experiment's is only the least that the
@@ -57,7 +57,7 @@ impl Experiment<'_> {
 
     /// Whether the recording shows that a failed request need not end the job.
     pub(super) fn may_survive_failures(&self) -> bool {
-        self.run.cut.is_none()
+        self.run.fatal_oom.is_none()
             && (self.run.replay.stats.num_ooms > 0 || self.has_workspace_search())
     }
 

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 
 use rayon::prelude::*;
 use run::Subject;
-pub use run::{Breakdown, Device, Growth, Holder, Moment, Pin, Share, Spike, Step};
+pub use run::{Breakdown, Device, Growth, Holder, Moment, Pin, Share, Spike, TrainingStep};
 use serde::Serialize;
 
 pub use crate::Question;
@@ -16,7 +16,7 @@ use crate::advice::{self, Advice, Diagnosis};
 pub use crate::advice::{Effect, Remedy};
 use crate::caveat::{self, Caveat, that_hold};
 use crate::job::{Job, JobError, Place, Remark, RequestLog, Run, Size, remarks};
-use crate::oom::{self, cause, log};
+use crate::oom;
 pub use crate::oom::{Cause, Figures, Form, Log, Oom};
 use crate::search::{self, Candidate, DeviceReport};
 pub use crate::sites::{Line, Phase, Site};

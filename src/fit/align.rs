@@ -2,8 +2,8 @@
 //!
 //! It is a scored alignment, in a band that follows the best path. Either recording may end early.
 
-use super::law::{Law, Point, Support};
 use super::requests::Request;
+use super::size_model::{Point, SizeModel, Support};
 
 /// The band is as wide as this many cells allow.
 const CELL_BUDGET: usize = 16_000_000;
@@ -37,7 +37,7 @@ pub(super) struct Alignment {
 
 fn support(batches: [u64; 2], own: &Request, other: &Request) -> Support {
     let (a, b) = (Point::new(batches[0], own.size_bytes), Point::new(batches[1], other.size_bytes));
-    if a.batch < b.batch { Law::through_two(a, b).1 } else { Law::through_two(b, a).1 }
+    if a.batch < b.batch { SizeModel::through_two(a, b).1 } else { SizeModel::through_two(b, a).1 }
 }
 
 fn is_elsewhere(own: &Request, other: &Request) -> bool {

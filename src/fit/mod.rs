@@ -1,20 +1,19 @@
 //! The largest batch that fits, found by scaling a recording's requests and running them.
 //!
 //! ```text
-//! recordings ─▶ requests ─▶ align ─▶ a size model for each request ─▶ model ─▶ search
+//! recordings ─▶ requests ─▶ align ─▶ a size model for each request ─▶ scaled job ─▶ search
 //! ```
 
 mod align;
-mod law;
-#[allow(dead_code)]
-mod model;
 mod render;
 mod requests;
+mod scaled_job;
 mod search;
 mod several;
 mod single;
+mod size_model;
 
-use model::Model;
+use scaled_job::ScaledJob;
 use search::{MOST_BATCH, Search};
 use serde::Serialize;
 
@@ -115,8 +114,8 @@ impl Report {
     }
 
     fn of_device(samples: &[Sample<'_>], question: &Question) -> Result<Self, JobError> {
-        let (model, recorded_batch, mut caveats) = model_of(samples, question)?;
-        let (experiment, mut search) = (&model.world, Search::new(&model));
+        let (job, recorded_batch, mut caveats) = scaled_job(samples, question)?;
+        let (experiment, mut search) = (&job.experiment, Search::new(&job));
         let max_batch = search.largest(recorded_batch)?;
         if max_batch >= MOST_BATCH {
             return refuse("the peak does not grow with the batch in these recordings");
@@ -128,7 +127,7 @@ impl Report {
         let batches = batches.into_iter().map(|batch| search.at(batch));
         let batches = batches.collect::<Result<Vec<_>, _>>()?;
         let is_edge = |it: &&Batch| (max_batch..=max_batch + 1).contains(&it.batch);
-        if experiment.run.cut.is_some() {
+        if experiment.run.fatal_oom.is_some() {
             caveats.push(Caveat::EndsInOom { needed: None, size: None });
         }
         if batches.iter().any(|it| it.batch < max_batch && !it.fits) {
@@ -144,8 +143,8 @@ impl Report {
             max_batch,
             borderline: batches.iter().filter(is_edge).any(|it| it.borderline),
             safe_batch,
-            estimate: model.laws.is_estimate || experiment.is_estimate(),
-            recording_cut_short: experiment.run.cut.is_some(),
+            estimate: job.models.is_estimate || experiment.is_estimate(),
+            recording_cut_short: experiment.run.fatal_oom.is_some(),
             place: experiment.run.place.clone(),
             conf: question.conf.clone().unwrap_or_else(|| experiment.run.conf.clone()),
             size: experiment.size,
@@ -158,16 +157,16 @@ impl Report {
     }
 }
 
-/// The model, the batch of the recording that it scales, and what is uncertain about it.
-fn model_of<'a>(
+/// The job at any batch, the batch of the recording that it scales, and what is uncertain about it.
+fn scaled_job<'a>(
     samples: &[Sample<'a>],
     question: &Question,
-) -> Result<(Model<'a>, u64, Vec<Caveat>), JobError> {
+) -> Result<(ScaledJob<'a>, u64, Vec<Caveat>), JobError> {
     let template = several::template(samples);
     let Sample { batch, run } = samples[template];
-    let (laws, caveats) = match samples {
-        [only] => (single::laws(only), vec![Caveat::OneRecording]),
-        _ => several::laws(samples, template)?,
+    let (models, caveats) = match samples {
+        [only] => (single::models(only), vec![Caveat::OneRecording]),
+        _ => several::models(samples, template)?,
     };
     let mut shown = samples.iter().rev().map(|sample| sample.run.size);
     let Some(size) = question.size.or(shown.find(|size| size.bound_bytes().is_some())) else {
@@ -176,5 +175,5 @@ fn model_of<'a>(
         );
     };
     let experiment = Experiment::new(run, question.conf.as_deref(), size)?;
-    Ok((Model { world: experiment, laws }, batch, caveats))
+    Ok((ScaledJob { experiment, models }, batch, caveats))
 }

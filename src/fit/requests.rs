@@ -30,7 +30,9 @@ pub(super) struct Request {
 pub(super) fn optional_entries(run: &Run<'_>) -> Vec<bool> {
     let workspaces = run.replay.trial_workspaces(run.snapshot);
     let is_optional = |entry: &Entry| match entry.step {
-        Step::Allocate { block: None, .. } => run.cut.is_none_or(|cut| cut.event != entry.event),
+        Step::Allocate { block: None, .. } => {
+            run.fatal_oom.is_none_or(|oom| oom.event != entry.event)
+        }
         Step::Allocate { .. } => {
             workspaces.binary_search_by_key(&entry.event, |it| it.event).is_ok()
         }

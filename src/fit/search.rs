@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use vramsim_core::Result;
 
 use super::Batch;
-use super::model::Model;
+use super::scaled_job::ScaledJob;
 
 /// The search ends here, so that it ends.
 pub(super) const MOST_BATCH: u64 = 1 << 32;
@@ -13,18 +13,18 @@ pub(super) const MOST_BATCH: u64 = 1 << 32;
 const NEIGHBOURS: u64 = 3;
 
 pub(super) struct Search<'a> {
-    model: &'a Model<'a>,
+    job: &'a ScaledJob<'a>,
     tried: BTreeMap<u64, Batch>,
 }
 
 impl<'a> Search<'a> {
-    pub fn new(model: &'a Model<'a>) -> Self {
-        Self { model, tried: BTreeMap::new() }
+    pub fn new(job: &'a ScaledJob<'a>) -> Self {
+        Self { job, tried: BTreeMap::new() }
     }
 
     pub fn at(&mut self, batch: u64) -> Result<Batch> {
         let known = self.tried.get(&batch).copied();
-        let result = known.map_or_else(|| self.model.try_batch(batch), Ok)?;
+        let result = known.map_or_else(|| self.job.try_batch(batch), Ok)?;
         self.tried.insert(batch, result);
         Ok(result)
     }
@@ -42,7 +42,7 @@ impl<'a> Search<'a> {
             let middle = low.midpoint(high);
             *if self.at(middle)?.fits { &mut low } else { &mut high } = middle;
         }
-        let bound_bytes = self.model.world.size.bound_bytes().unwrap_or(u64::MAX);
+        let bound_bytes = self.job.experiment.size.bound_bytes().unwrap_or(u64::MAX);
         // Among thousands, the next batch hardly differs from this one.
         while high <= low + NEIGHBOURS && low < 1000 && self.at(high)?.peak_requested <= bound_bytes
         {

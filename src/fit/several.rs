@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use super::Sample;
 use super::align::{Alignment, Side, align};
-use super::law::{Law, Point, Support};
-use super::model::Laws;
 use super::requests::{Request, given_sizes, requests_of};
+use super::scaled_job::SizeModels;
+use super::size_model::{Point, SizeModel, Support};
 use crate::caveat::{Caveat, that_hold};
 use crate::job::JobError;
 
@@ -24,7 +24,7 @@ const NEGLIGIBLE: f64 = 0.02;
 /// The sample to scale: that of the largest batch, unless another runs on well beyond it.
 pub(super) fn template(samples: &[Sample<'_>]) -> usize {
     let length = |sample: &Sample<'_>| sample.run.replay.program.entries.len();
-    let is_whole = |sample: &Sample<'_>| sample.run.cut.is_none();
+    let is_whole = |sample: &Sample<'_>| sample.run.fatal_oom.is_none();
     let has_whole = samples.iter().any(is_whole);
     let is_eligible = |sample: &Sample<'_>| is_whole(sample) || !has_whole;
     let longest = samples.iter().filter(|it| is_eligible(it)).map(length).max().unwrap_or(0);
@@ -32,10 +32,10 @@ pub(super) fn template(samples: &[Sample<'_>]) -> usize {
 }
 
 /// `samples` rise by batch.
-pub(super) fn laws(
+pub(super) fn models(
     samples: &[Sample<'_>],
     template: usize,
-) -> Result<(Laws, Vec<Caveat>), JobError> {
+) -> Result<(SizeModels, Vec<Caveat>), JobError> {
     let requests: Vec<_> = samples.iter().map(|sample| requests_of(sample.run)).collect();
     let side = |index: usize| Side { batch: samples[index].batch, requests: &requests[index] };
     let own = side(template);
@@ -54,7 +54,7 @@ pub(super) fn laws(
             points.extend(partner.map(|at| Point::new(other.batch, other.requests[at].size_bytes)));
         }
     }
-    let mut found: Vec<_> = points.iter().map(|points| Law::through(points)).collect();
+    let mut found: Vec<_> = points.iter().map(|points| SizeModel::through(points)).collect();
     let erratic_share = pool_erratic(own, &points, &mut found);
     let unseen_share = share_of(own.requests, |index| found[index].is_none());
     let mut caveats = that_hold([
@@ -62,21 +62,20 @@ pub(super) fn laws(
         (unseen_share > NEGLIGIBLE, Caveat::UnmatchedRequests { share: unseen_share }),
     ]);
     let is_estimate = !caveats.is_empty();
-    if !found.iter().flatten().any(|(law, _)| law.grows() && law.is_proportional()) {
+    if !found.iter().flatten().any(|(model, _)| model.grows() && model.is_proportional()) {
         caveats.push(Caveat::NothingProportional);
     }
     let known = Known::new(own, &found);
-    let law_of = |(index, request): (usize, &Request)| {
-        let law = found[index].map(|(law, _)| law);
-        (request.born, law.unwrap_or_else(|| known.for_unmatched(request, index >= covered)))
+    let model_for = |(index, request): (usize, &Request)| {
+        let model = found[index].map(|(model, _)| model);
+        (request.born, model.unwrap_or_else(|| known.for_unmatched(request, index >= covered)))
     };
-    let laws = Laws {
-        requests: own.requests.iter().enumerate().map(law_of).collect(),
-        given: given_laws(samples, template, &known),
+    let models = SizeModels {
+        requests: own.requests.iter().enumerate().map(model_for).collect(),
+        given: given_models(samples, template, &known),
         is_estimate,
-        caveats: Vec::new(),
     };
-    Ok((laws, caveats))
+    Ok((models, caveats))
 }
 
 fn check_one_program(own: Side<'_>, other: Side<'_>, found: &Alignment) -> Result<(), JobError> {
@@ -119,7 +118,11 @@ fn share_of(requests: &[Request], is_counted: impl Fn(usize) -> bool) -> f64 {
 
 /// Where sizes follow the data, as an expert's share of the tokens does, one request cannot be
 /// extrapolated. Their sum can, so each is scaled as the sum is. Returns their share of the bytes.
-fn pool_erratic(own: Side<'_>, points: &[Vec<Point>], found: &mut [Option<(Law, Support)>]) -> f64 {
+fn pool_erratic(
+    own: Side<'_>,
+    points: &[Vec<Point>],
+    found: &mut [Option<(SizeModel, Support)>],
+) -> f64 {
     let has = |index: usize, wanted| found[index].is_some_and(|(_, support)| support == wanted);
     let erratic = share_of(own.requests, |index| has(index, Support::Erratic));
     let inexact = erratic + share_of(own.requests, |index| has(index, Support::Plausible));
@@ -138,10 +141,11 @@ fn pool_erratic(own: Side<'_>, points: &[Vec<Point>], found: &mut [Option<(Law, 
     let Some((low, high)) = total(0).zip(total(most_points - 1)) else { return erratic };
     // Growth that is faster than the batch is noise here, and not a quadratic term.
     let is_steep = high.size_bytes / high.batch > low.size_bytes / low.batch;
-    let law = if is_steep { Law::proportional(high) } else { Law::through_two(low, high).0 };
+    let model =
+        if is_steep { SizeModel::proportional(high) } else { SizeModel::through_two(low, high).0 };
     for index in pooled {
         let point = Point::new(own.batch, own.requests[index].size_bytes);
-        found[index] = Some((law.rescaled(point), Support::Erratic));
+        found[index] = Some((model.rescaled(point), Support::Erratic));
     }
     inexact
 }
@@ -149,54 +153,54 @@ fn pool_erratic(own: Side<'_>, points: &[Vec<Point>], found: &mut [Option<(Law, 
 /// How the matched requests grow, by size and by site, to apply to those in only one recording.
 struct Known {
     batch: u64,
-    by_size: HashMap<u64, Law>,
-    by_site: HashMap<u64, Law>,
-    by_both: HashMap<(u64, u64), Law>,
+    by_size: HashMap<u64, SizeModel>,
+    by_site: HashMap<u64, SizeModel>,
+    by_both: HashMap<(u64, u64), SizeModel>,
 }
 
 impl Known {
-    fn new(own: Side<'_>, found: &[Option<(Law, Support)>]) -> Self {
-        let laws = own.requests.iter().zip(found).rev();
-        let laws = laws.filter_map(|(request, &found)| Some((request, found?.0)));
-        let sited = laws.clone().filter(|(request, _)| request.site != 0);
+    fn new(own: Side<'_>, found: &[Option<(SizeModel, Support)>]) -> Self {
+        let models = own.requests.iter().zip(found).rev();
+        let models = models.filter_map(|(request, &found)| Some((request, found?.0)));
+        let sited = models.clone().filter(|(request, _)| request.site != 0);
         Self {
             batch: own.batch,
-            by_size: laws.map(|(request, law)| (request.size_bytes, law)).collect(),
-            by_site: sited.clone().map(|(request, law)| (request.site, law)).collect(),
-            by_both: sited.map(|(it, law)| ((it.site, it.size_bytes), law)).collect(),
+            by_size: models.map(|(request, model)| (request.size_bytes, model)).collect(),
+            by_site: sited.clone().map(|(request, model)| (request.site, model)).collect(),
+            by_both: sited.map(|(it, model)| ((it.site, it.size_bytes), model)).collect(),
         }
     }
 
     /// Amid paired requests, a new size that is freed at once is a library's workspace. One that
     /// is kept is a tensor, such as a copy that a batch of 1 does not need.
-    fn for_unmatched(&self, request: &Request, is_past_the_others: bool) -> Law {
+    fn for_unmatched(&self, request: &Request, is_past_the_others: bool) -> SizeModel {
         let point = Point::new(self.batch, request.size_bytes);
         let is_brief = request.died.is_some_and(|died| died - request.born <= WORKSPACE_ENTRIES);
         let is_tensor = !is_brief && request.size_bytes.is_multiple_of(self.batch);
         let same = self.by_both.get(&(request.site, request.size_bytes));
         match same.or(self.by_size.get(&request.size_bytes)) {
-            Some(&law) => law,
-            None if !is_past_the_others && !is_tensor => Law::constant(point.size_bytes),
+            Some(&model) => model,
+            None if !is_past_the_others && !is_tensor => SizeModel::constant(point.size_bytes),
             None => self
                 .by_site
                 .get(&request.site)
-                .map_or(Law::proportional(point), |law| law.rescaled(point)),
+                .map_or(SizeModel::proportional(point), |model| model.rescaled(point)),
         }
     }
 }
 
 /// Blocks from before the history have no order to align by, so they are matched by size.
-fn given_laws(samples: &[Sample<'_>], template: usize, known: &Known) -> Vec<Law> {
+fn given_models(samples: &[Sample<'_>], template: usize, known: &Known) -> Vec<SizeModel> {
     let sizes = |sample: &Sample<'_>| -> Vec<u64> {
         given_sizes(&mut sample.run.replay.program.clone()).map(|size| *size).collect()
     };
     let other = &samples[usize::from(template == 0)];
     let others: HashSet<_> = sizes(other).into_iter().collect();
-    let law_of = |size_bytes| {
+    let model_for = |size_bytes| {
         let point = Point::new(known.batch, size_bytes);
-        let laws = [Law::constant(point.size_bytes), Law::proportional(point)];
-        let seen = laws.into_iter().find(|law| others.contains(&law.size_bytes(other.batch)));
-        seen.or(known.by_size.get(&size_bytes).copied()).unwrap_or(laws[0])
+        let models = [SizeModel::constant(point.size_bytes), SizeModel::proportional(point)];
+        let seen = models.into_iter().find(|model| others.contains(&model.size_bytes(other.batch)));
+        seen.or(known.by_size.get(&size_bytes).copied()).unwrap_or(models[0])
     };
-    sizes(&samples[template]).into_iter().map(law_of).collect()
+    sizes(&samples[template]).into_iter().map(model_for).collect()
 }

@@ -7,9 +7,9 @@ use vramsim_replay::Step;
 use vramsim_traces::Stage;
 
 use super::Sample;
-use super::law::{Law, Point};
-use super::model::Laws;
 use super::requests::{Request, given_sizes, requests_of};
+use super::scaled_job::SizeModels;
+use super::size_model::{Point, SizeModel};
 use crate::job::Run;
 use crate::sites::CUBLAS_WORKSPACE_BYTES;
 
@@ -61,7 +61,7 @@ fn roles(run: &Run<'_>, requests: &[Request]) -> Vec<Role> {
     let (steps, length) = (optimizer_steps(run), run.replay.program.entries.len());
     // A job that failed in its first step has freed nothing, so only blocks from before
     // its first forward pass can be taken for weights.
-    let setup_end = end_of_setup(run).filter(|_| run.cut.is_some()).unwrap_or(length);
+    let setup_end = end_of_setup(run).filter(|_| run.fatal_oom.is_some()).unwrap_or(length);
     let role_of = |request: &Request| {
         let died = request.died.unwrap_or(length);
         let next = steps.partition_point(|step| step.end <= request.born);
@@ -78,7 +78,9 @@ fn roles(run: &Run<'_>, requests: &[Request]) -> Vec<Role> {
         match (is_in_optimizer, is_lasting) {
             (false, true) => Role::Weight,
             (true, _) => Role::Fixed,
-            _ if is_workspace && (run.cut.is_none() || request.born == setup_end) => Role::Fixed,
+            _ if is_workspace && (run.fatal_oom.is_none() || request.born == setup_end) => {
+                Role::Fixed
+            }
             _ => Role::Temporary,
         }
     };
@@ -116,7 +118,7 @@ fn temporary_at_start(run: &Run<'_>) -> Vec<bool> {
     blocks.map(|(slot, _)| freed.contains(slot)).collect()
 }
 
-pub(super) fn laws(sample: &Sample<'_>) -> Laws {
+pub(super) fn models(sample: &Sample<'_>) -> SizeModels {
     let (requests, batch) = (requests_of(sample.run), sample.batch);
     let roles = roles(sample.run, &requests);
     let given: Vec<_> = given_sizes(&mut sample.run.replay.program.clone()).map(|it| *it).collect();
@@ -129,7 +131,7 @@ pub(super) fn laws(sample: &Sample<'_>) -> Laws {
         *weights.entry(size_bytes).or_default() += 1;
     }
     let (at_once, steps) = (most_at_once(&requests, &roles), optimizer_steps(sample.run));
-    let law_of = |(request, &role): (&Request, &Role)| {
+    let model_for = |(request, &role): (&Request, &Role)| {
         let size_bytes = request.size_bytes;
         let like = |size_bytes: u64| weights.get(&size_bytes).copied().unwrap_or(0);
         // Gradients, and copies in half precision. Activations may be of the same size by chance.
@@ -146,20 +148,23 @@ pub(super) fn laws(sample: &Sample<'_>) -> Laws {
         let grows = follows || is_uneven && size_bytes > 1 << 20;
         (
             request.born,
-            if grows { Law::proportional(point) } else { Law::constant(point.size_bytes) },
+            if grows {
+                SizeModel::proportional(point)
+            } else {
+                SizeModel::constant(point.size_bytes)
+            },
         )
     };
-    let given_law = |(index, &size_bytes): (usize, &u64)| {
+    let given_model = |(index, &size_bytes): (usize, &u64)| {
         let is_copy = weights.contains_key(&size_bytes) || weights.contains_key(&(2 * size_bytes));
         match is_temporary(index) && !is_copy {
-            true => Law::proportional(Point::new(batch, size_bytes)),
-            false => Law::constant(size_bytes as f64),
+            true => SizeModel::proportional(Point::new(batch, size_bytes)),
+            false => SizeModel::constant(size_bytes as f64),
         }
     };
-    Laws {
-        requests: requests.iter().zip(&roles).map(law_of).collect(),
-        given: given.iter().enumerate().map(given_law).collect(),
+    SizeModels {
+        requests: requests.iter().zip(&roles).map(model_for).collect(),
+        given: given.iter().enumerate().map(given_model).collect(),
         is_estimate: true,
-        caveats: Vec::new(),
     }
 }

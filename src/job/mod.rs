@@ -1,16 +1,13 @@
 //! What the answers are about: a job's recordings, and each device's run within them.
 
 mod card;
-#[allow(dead_code)]
-mod cut;
+mod fatal_oom;
 mod metadata;
-#[allow(dead_code)]
 pub(crate) mod request_log;
 mod size;
 
 pub use card::{Card, UnknownCard};
-pub use cut::Cut;
-pub(crate) use metadata::RecordedMetadata as Noted;
+pub use fatal_oom::FatalOom;
 pub use metadata::{AllocatorKind, RecordedMetadata};
 use rayon::prelude::*;
 pub(crate) use request_log::RequestLog;
@@ -134,7 +131,7 @@ pub struct Run<'a> {
     /// The size that the recording notes or shows.
     pub(crate) size: Size,
     /// Set if the recording ends in an OOM.
-    pub(crate) cut: Option<Cut>,
+    pub(crate) fatal_oom: Option<FatalOom>,
 }
 
 impl From<Snapshot> for Job {
@@ -213,7 +210,8 @@ impl<'a> Run<'a> {
             size: Size::of_recording(&noted, &replay.inferred),
             allocator: AllocatorKind::of(snapshot, &settings),
             noted,
-            cut: RequestLog::of(snapshot).map_or_else(|| Cut::find(&replay.program), |log| log.cut),
+            fatal_oom: RequestLog::of(snapshot)
+                .map_or_else(|| FatalOom::find(&replay.program), |log| log.fatal_oom),
             settings: settings.with_torch_version(version),
             place,
             snapshot,

@@ -7,7 +7,7 @@ use vramsim_core::{Action, Allocator, Bytes, DeviceId, Error, Request, Result, S
 use vramsim_sim::SimDevice;
 use vramsim_traces::{Note, Recorder, Recording, Snapshot, TraceEvent};
 
-use super::Cut;
+use super::FatalOom;
 use crate::text::counted;
 
 const DEVICE: DeviceId = DeviceId(0);
@@ -25,14 +25,10 @@ pub(crate) struct RequestLog {
     /// The last failed request, and what was in use then.
     failed_bytes: u64,
     held_bytes: u64,
-    pub cut: Option<Cut>,
+    pub fatal_oom: Option<FatalOom>,
 }
 
 impl RequestLog {
-    pub const CAVEAT: &str = "This is an RMM log. It has requests, but no segments and no waits \
-        between streams, so every reserved or \"recorded\" figure is what PyTorch's allocator would \
-        do with those requests, and not what RMM did. PyTorch's settings do not act on RMM.";
-
     pub fn of(snapshot: &Snapshot) -> Option<Self> {
         let note = |name: &str| match snapshot.notes.get(name) {
             Some(&Note::Integer(number)) => Some(number),
@@ -40,14 +36,15 @@ impl RequestLog {
         };
         let (failed_bytes, held_bytes) = (note(FAILED_BYTES)?, note(HELD_BYTES)?);
         let needed = held_bytes.saturating_add(failed_bytes);
-        let cut = note(CUT_EVENT).map(|event| Cut { event: event as usize, needed });
-        Some(Self { failures: note(FAILURES)?, failed_bytes, held_bytes, cut })
+        let fatal_oom = note(CUT_EVENT).map(|event| FatalOom { event: event as usize, needed });
+        Some(Self { failures: note(FAILURES)?, failed_bytes, held_bytes, fatal_oom })
     }
 
     /// What went wrong under RMM, if anything did.
     pub fn failures_text(self) -> Option<String> {
         let (failed, held) = (Bytes(self.failed_bytes), Bytes(self.held_bytes));
-        let outcome = if self.cut.is_some() { "the log ends there" } else { "the job went on" };
+        let outcome =
+            if self.fatal_oom.is_some() { "the log ends there" } else { "the job went on" };
         (self.failures > 0).then(|| {
             format!(
                 "RMM refused {}, the last for {failed} with {held} in use; {outcome}. The log does \

@@ -15,7 +15,7 @@ pub(crate) use table::write_table;
 use crate::Question;
 use crate::caveat::{self, Caveat};
 use crate::experiment::{Experiment, Verdict};
-use crate::job::{AllocatorKind, Cut, JobError, Place, Run, Size, check_runs};
+use crate::job::{AllocatorKind, FatalOom, JobError, Place, Run, Size, check_runs};
 
 /// How many of the best single settings are tried in pairs.
 const PAIRED: usize = 3;
@@ -34,7 +34,7 @@ pub struct DeviceReport {
     /// Whether the recording ends in an OOM, so that nothing is known beyond it.
     pub recording_cut_short: bool,
     /// That OOM.
-    pub cut: Option<Cut>,
+    pub cut: Option<FatalOom>,
     /// The bytes that the blocks in use need at their peak, which no setting can lower.
     pub peak_requested: u64,
     /// What the recorded settings do.
@@ -233,8 +233,8 @@ impl DeviceReport {
         Ok(Self {
             place: run.place.clone(),
             size: experiment.size,
-            recording_cut_short: run.cut.is_some(),
-            cut: run.cut,
+            recording_cut_short: run.fatal_oom.is_some(),
+            cut: run.fatal_oom,
             peak_requested: experiment.unbounded()?.stats.requested_bytes.all.peak,
             recorded: recorded.map_or_else(|| search.candidate(run, run.conf.clone()), Ok)?,
             candidates,

@@ -2,9 +2,6 @@
 
 mod render;
 mod simulated;
-pub(crate) mod world {
-    pub(crate) use crate::experiment::Experiment as World;
-}
 
 use std::collections::BTreeMap;
 
@@ -17,7 +14,7 @@ use crate::caveat::{self, Caveat};
 use crate::experiment::{DRIVER_POOL_ERROR, Experiment};
 pub use crate::experiment::{Edit, ParseEditError, Verdict};
 use crate::job::{
-    Cut, JobError, Place, Remark, RequestLog, Run, Size, check_runs, refuse, remarks,
+    FatalOom, JobError, Place, Remark, RequestLog, Run, Size, check_runs, refuse, remarks,
 };
 use crate::text::Mebibytes;
 
@@ -58,7 +55,7 @@ pub struct DeviceReport {
     /// Whether the recording ends in an OOM, so that nothing is known beyond it.
     pub recording_cut_short: bool,
     /// That OOM.
-    pub cut: Option<Cut>,
+    pub cut: Option<FatalOom>,
     /// The `torch.cuda.memory_stats()` of a typical trial. It runs on past a failed request.
     pub memory_stats: BTreeMap<String, i64>,
     /// The least and the greatest peak of reserved memory.
@@ -183,7 +180,7 @@ impl DeviceReport {
             size: experiment.size,
             fits,
             borderline: outcomes.is_borderline(),
-            recording_cut_short: run.cut.is_some(),
+            recording_cut_short: run.fatal_oom.is_some(),
             verdict,
             cut: experiment.fatal_oom(),
             memory_stats: typical.stats.to_torch_keys(),

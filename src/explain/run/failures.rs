@@ -7,10 +7,8 @@ use vramsim_replay::{BoundKind, Replay};
 use vramsim_traces::Recording;
 
 use super::{Moment, Subject};
-use crate::explain::cause::Figures;
-use crate::explain::log::Form;
-use crate::explain::oom::Oom;
 use crate::job::{Run, SizeSource};
+use crate::oom::{Figures, Form, Oom};
 use crate::sites::Sites;
 
 pub(super) fn collect(
@@ -56,7 +54,7 @@ pub(super) fn collect(
             rank: run.noted.rank,
             device: Some(subject.device.0),
             event: Some(event),
-            survived: Some(run.cut.is_none_or(|cut| cut.event != event)),
+            survived: Some(run.fatal_oom.is_none_or(|oom| oom.event != event)),
             workspace_search: recording.is_workspace_search(event),
             site: Some(sites.of_event(event)),
             moment: Some(moment),

@@ -9,14 +9,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use moment::View;
 pub use moment::{Breakdown, Holder, Moment, Pin, Share};
 pub(crate) use moment::{Layout, live_bytes};
-pub use patterns::{Growth, Spike, Step};
+pub use patterns::{Growth, Spike, TrainingStep};
 use serde::Serialize;
 use vramsim_core::{Action, DeviceId, PoolId, SegmentInfo, Settings, Stream};
 use vramsim_replay::{Replay, ReplayError, recorded_conf, recorded_settings};
 use vramsim_traces::{Blocks, Recording, Snapshot, Timeline, TraceEvent};
 
-use super::oom::Oom;
-use crate::job::{AllocatorKind, Job, JobError, Noted, Place, RequestLog, Run};
+use crate::job::{AllocatorKind, Job, JobError, Place, RecordedMetadata, RequestLog, Run};
+use crate::oom::Oom;
 use crate::sites::{Labels, Sites};
 
 /// Layouts are kept for this many of the first failures, and as many of the last.
@@ -47,7 +47,7 @@ pub struct Device {
     /// The allocator that the job ran on.
     pub allocator: AllocatorKind,
     /// What the recording notes of the device and the process.
-    pub noted: Noted,
+    pub noted: RecordedMetadata,
     /// The first event at which our allocator differs from the recording.
     pub first_divergence: Option<usize>,
     /// Whether the history begins after the job did.
@@ -72,7 +72,7 @@ pub struct Device {
     /// `compact` does not show it.
     pub retries: u64,
     /// The training steps, if the recording marks them.
-    pub steps: Vec<Step>,
+    pub steps: Vec<TrainingStep>,
     /// Tensors that pile up.
     pub growth: Option<Growth>,
     /// Large scratch blocks, largest first.
@@ -118,13 +118,14 @@ impl<'a> Subject<'a> {
             events: replay.map_or(0, |replay| replay.events),
             conf: recorded_conf(self.snapshot),
             allocator: AllocatorKind::of(self.snapshot, &self.settings),
-            noted: self
-                .run
-                .map_or_else(|| Noted::read(self.snapshot, self.device), |run| run.noted.clone()),
+            noted: self.run.map_or_else(
+                || RecordedMetadata::read(self.snapshot, self.device),
+                |run| run.noted.clone(),
+            ),
             first_divergence: replay
                 .and_then(|replay| Some(replay.first_divergence.as_ref()?.event)),
             starts_mid_run: replay.is_some_and(|replay| replay.inferred.start.is_some()),
-            recording_cut_short: self.run.is_some_and(|run| run.cut.is_some()),
+            recording_cut_short: self.run.is_some_and(|run| run.fatal_oom.is_some()),
             has_stacks: sites.has_stacks(),
             request_log: RequestLog::of(self.snapshot).is_some(),
             peak_reserved: peak.breakdown.reserved,
@@ -179,7 +180,8 @@ impl<'a> Subject<'a> {
         device.peak = moments[&peak].clone();
         device.peak_of_live = (timeline.live[peak] < device.peak_live - device.peak_live / 100)
             .then(|| moments[&live_peak].clone());
-        device.steps = steps.into_iter().map(|events| Step::new(events, &timeline)).collect();
+        device.steps =
+            steps.into_iter().map(|events| TrainingStep::new(events, &timeline)).collect();
         device.growth = growth;
         device.spikes = patterns::spikes(&recording, replay, device.peak_live, sites);
         (device.failures, device.timeline) = (failed.len(), timeline);

@@ -20,7 +20,7 @@ const LISTED: usize = 10;
 /// One training step, which ends with the optimizer's.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct Step {
+pub struct TrainingStep {
     /// Its last event.
     pub event: usize,
     /// The least that tensors held during it.
@@ -71,7 +71,7 @@ pub(super) fn step_ranges(history: &[TraceEvent], ends_us: &[u64]) -> Vec<Range<
     ends_us.iter().map(range).filter(|range| !range.is_empty()).collect()
 }
 
-impl Step {
+impl TrainingStep {
     pub(super) fn new(events: Range<usize>, timeline: &Timeline) -> Self {
         let live = || timeline.live[events.clone()].iter().copied();
         Self {

@@ -18,7 +18,7 @@ impl Point {
     }
 }
 
-/// How well sizes bear out a law.
+/// How well sizes bear out a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Support {
     /// They obey it with a figure to spare.
@@ -31,13 +31,13 @@ pub(super) enum Support {
 
 /// Bytes as a polynomial in the batch, constant term first.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Law([f64; 3]);
+pub(super) struct SizeModel([f64; 3]);
 
 fn is_near(a: f64, b: f64) -> bool {
     (a - b).abs() <= 1e-9 * a.abs().max(b.abs())
 }
 
-impl Law {
+impl SizeModel {
     pub fn constant(size_bytes: f64) -> Self {
         Self([size_bytes, 0.0, 0.0])
     }
@@ -62,20 +62,20 @@ impl Law {
         self.value(batch as f64).round().clamp(1.0, MOST_BYTES) as u64
     }
 
-    /// The law of the same shape that passes through a point.
+    /// The model of the same shape that passes through a point.
     pub fn rescaled(self, point: Point) -> Self {
         let factor = point.size_bytes / self.value(point.batch).max(1.0);
         Self(self.0.map(|coefficient| coefficient * factor))
     }
 
-    /// The simplest law for sizes at rising batches. The largest batches count most, since answers
+    /// The simplest model for sizes at rising batches. The largest batches count most, since answers
     /// lie beyond them. `None` with fewer than two.
     pub fn through(points: &[Point]) -> Option<(Self, Support)> {
         let &[.., low, high] = points else { return None };
-        let (law, support) = Self::through_two(low, high);
-        let &[.., lowest, _, _] = points else { return Some((law, support)) };
-        if is_near(law.value(lowest.batch), lowest.size_bytes) {
-            return Some((law, Support::Exact));
+        let (model, support) = Self::through_two(low, high);
+        let &[.., lowest, _, _] = points else { return Some((model, support)) };
+        if is_near(model.value(lowest.batch), lowest.size_bytes) {
+            return Some((model, Support::Exact));
         }
         let slope = |a: Point, b: Point| (b.size_bytes - a.size_bytes) / (b.batch - a.batch);
         let square = (slope(low, high) - slope(lowest, low)) / (high.batch - lowest.batch);
@@ -84,9 +84,9 @@ impl Law {
         // Pairs of samples, b(b - 1), have a negative linear term.
         let is_shape = square >= 0.0 && constant > -0.5 && linear + 2.0 * square >= 0.0;
         Some(match support {
-            Support::Exact => (law, Support::Plausible),
+            Support::Exact => (model, Support::Plausible),
             _ if is_shape => (Self([constant, linear, square]), Support::Plausible),
-            _ => (law, Support::Erratic),
+            _ => (model, Support::Erratic),
         })
     }
 
@@ -121,23 +121,23 @@ mod tests {
 
     fn at_100(batches: &[u64], size: fn(u64) -> u64) -> u64 {
         let points: Vec<_> = batches.iter().map(|&batch| Point::new(batch, size(batch))).collect();
-        Law::through(&points).unwrap().0.size_bytes(100)
+        SizeModel::through(&points).unwrap().0.size_bytes(100)
     }
 
     #[test]
-    fn two_batches_settle_any_law_of_two_terms() {
-        let laws: [fn(u64) -> u64; 5] =
+    fn two_batches_settle_any_model_for_two_terms() {
+        let models: [fn(u64) -> u64; 5] =
             [|_| 4096, |b| 512 * b, |b| 512 * (b + 7), |b| 12 * b * b, |b| 64 * b * (b + 3)];
-        for size in laws {
+        for size in models {
             assert_eq!(at_100(&[3, 8], size), size(100));
         }
     }
 
     #[test]
     fn three_batches_settle_a_full_quadratic() {
-        let laws: [fn(u64) -> u64; 3] =
+        let models: [fn(u64) -> u64; 3] =
             [|b| 9000 + 40 * b + 8 * b * b, |b| 2 * b * (b - 1), |b| 4 * (b + 1) * (b + 1)];
-        for size in laws {
+        for size in models {
             assert_eq!(at_100(&[2, 3, 7], size), size(100));
         }
     }

@@ -6,19 +6,17 @@ use serde::Serialize;
 use vramsim_replay::{Program, Step};
 use vramsim_traces::Recording;
 
-use crate::text::Mebibytes;
-
 /// The failed request that ended a recording. Nothing is known of the job beyond it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
-pub struct Cut {
+pub struct FatalOom {
     /// Its index in the device's recorded list.
     pub event: usize,
     /// The bytes in use there, with the request's own: what any allocator would need.
     pub needed: u64,
 }
 
-impl Cut {
+impl FatalOom {
     /// It reads the program and not the recording, since a question may have changed the sizes.
     pub(crate) fn find(program: &Program) -> Option<Self> {
         let mut later_bytes = 0u64;
@@ -47,19 +45,5 @@ impl Cut {
             event: failed.event,
             needed: live.into_values().fold(size_bytes, u64::saturating_add),
         })
-    }
-
-    /// What getting past this point does and does not show, on a device with `bound_bytes`.
-    pub(crate) fn caveat(self, bound_bytes: Option<u64>) -> String {
-        let needed = Mebibytes(self.needed);
-        let room = match bound_bytes.map(|bound_bytes| bound_bytes.checked_sub(self.needed)) {
-            Some(Some(room_bytes)) => format!(", which leaves {} of room", Mebibytes(room_bytes)),
-            Some(None) => ", which is more than there is".to_owned(),
-            None => String::new(),
-        };
-        format!(
-            "The recording ends in an OOM, so it shows only whether the job gets past that point.\n\
-                 The blocks in use need {needed} there{room}. Later steps may need more."
-        )
     }
 }

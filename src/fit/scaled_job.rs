@@ -4,9 +4,9 @@ use vramsim_core::Result;
 use vramsim_replay::{Program, Step};
 
 use super::Batch;
-use super::law::Law;
 use super::requests::{given_sizes, optional_entries};
-use crate::whatif::world::World;
+use super::size_model::SizeModel;
+use crate::experiment::Experiment;
 
 /// The most placements and timings that each batch gets.
 const MOST_TRIALS: usize = 15;
@@ -14,49 +14,52 @@ const MOST_TRIALS: usize = 15;
 const STEP_BUDGET: usize = 1_000_000;
 
 /// How a program's sizes follow the batch.
-pub(super) struct Laws {
+pub(super) struct SizeModels {
     /// With the index of each request's entry.
-    pub requests: Vec<(usize, Law)>,
+    pub requests: Vec<(usize, SizeModel)>,
     /// For the blocks that no request makes.
-    pub given: Vec<Law>,
+    pub given: Vec<SizeModel>,
     /// Whether much of it is guessed.
     pub is_estimate: bool,
-    pub caveats: Vec<String>,
 }
 
-pub(super) struct Model<'a> {
-    pub world: World<'a>,
-    pub laws: Laws,
+pub(super) struct ScaledJob<'a> {
+    pub experiment: Experiment<'a>,
+    pub models: SizeModels,
 }
 
-impl Model<'_> {
+impl ScaledJob<'_> {
     fn program_at(&self, batch: u64) -> Program {
-        let mut program = self.world.run.replay.program.clone();
+        let mut program = self.experiment.run.replay.program.clone();
         let mut resize = |entry: usize, new_bytes| {
             if let Step::Allocate { size_bytes, .. } = &mut program.entries[entry].step {
                 *size_bytes = new_bytes;
             }
         };
-        let optional = optional_entries(self.world.run);
+        let optional = optional_entries(self.experiment.run);
         (0..optional.len()).filter(|&entry| optional[entry]).for_each(|entry| resize(entry, 0));
-        self.laws.requests.iter().for_each(|&(entry, law)| resize(entry, law.size_bytes(batch)));
-        for (size_bytes, law) in given_sizes(&mut program).zip(&self.laws.given) {
-            *size_bytes = law.size_bytes(batch);
+        self.models
+            .requests
+            .iter()
+            .for_each(|&(entry, model)| resize(entry, model.size_bytes(batch)));
+        for (size_bytes, model) in given_sizes(&mut program).zip(&self.models.given) {
+            *size_bytes = model.size_bytes(batch);
         }
-        if self.world.settings != self.world.run.settings {
+        if self.experiment.settings != self.experiment.run.settings {
             program.entries.retain(|entry| !matches!(entry.step, Step::SetExpandable(_)));
         }
         program
     }
 
     pub fn try_batch(&self, batch: u64) -> Result<Batch> {
-        let world = World {
+        let experiment = Experiment {
             program: std::borrow::Cow::Owned(self.program_at(batch)),
             is_edited: true,
-            ..self.world.clone()
+            ..self.experiment.clone()
         };
-        let trials = (STEP_BUDGET / world.program.entries.len().max(1)).clamp(1, MOST_TRIALS) | 1;
-        let outcomes = world.outcomes(trials)?;
+        let trials =
+            (STEP_BUDGET / experiment.program.entries.len().max(1)).clamp(1, MOST_TRIALS) | 1;
+        let outcomes = experiment.outcomes(trials)?;
         let (fits, stats) = (outcomes.fits(), &outcomes.typical().1.stats);
         Ok(Batch {
             batch,
@@ -64,7 +67,7 @@ impl Model<'_> {
             borderline: outcomes.is_borderline(),
             peak_requested: match fits {
                 true => stats.requested_bytes.all.peak,
-                false => world.unbounded()?.stats.requested_bytes.all.peak,
+                false => experiment.unbounded()?.stats.requested_bytes.all.peak,
             },
             peak_reserved: fits.then_some(stats.reserved_bytes.all.peak),
             retries: fits.then_some(stats.num_alloc_retries),
