@@ -31,6 +31,6 @@ pub mod whatif;
 
 pub use experiment::Verdict;
 pub use question::Question;
-pub use shell::Shell;
+pub use shell::{Shell, UnknownShell};
 pub use size::{ParseSizeError, parse_size};
 pub use text::{Mebibytes, Printable};

@@ -31,10 +31,10 @@ pub enum Task {
     Searching,
 }
 
-/// Hears how much of a task is done, and the total if that is known. It is dropped at the end.
+/// Is called with how much of a task is done, and the total if known. It is dropped at the end.
 pub type Progress = Box<dyn Fn(u64, Option<u64>) + Sync>;
 
-/// Hears what happens while an answer is worked out.
+/// Receives notes and progress while an answer is worked out.
 pub trait Observer {
     /// A remark on the input, such as a file that was left out.
     fn note(&self, text: &str);
@@ -73,7 +73,7 @@ impl Input {
     }
 
     fn error(&self, cause: impl Into<ReadError>) -> JobError {
-        JobError::Input { name: self.name(), cause: cause.into() }
+        JobError::Input(self.name(), cause.into())
     }
 }
 
@@ -160,6 +160,7 @@ fn is_named_as_snapshot(name: &str) -> bool {
     name.to_lowercase().split('.').skip(1).any(|suffix| matches!(suffix, "pickle" | "pkl"))
 }
 
+/// Sorts inputs into snapshots and logs by their contents.
 struct Sorter<'a> {
     observer: &'a dyn Observer,
     snapshots: Vec<(String, Snapshot)>,
@@ -229,7 +230,7 @@ impl Sorter<'_> {
         let is_empty = matches!(error, ReadError::NotASnapshot(FileKind::Empty));
         let is_text =
             matches!(error, ReadError::NotASnapshot(FileKind::Text | FileKind::OtherJson(_)));
-        // A log in JSON lines reads as a damaged snapshot, so anything gets a second look.
+        // A log in JSON lines reads as a damaged snapshot, so every failure is tried as a log.
         match Log::read(name, open()?) {
             Ok(log) if !log.is_empty() => self.logs.push(log),
             _ if is_empty && may_be_useless => self.useless.push(format!("{name} (empty)")),

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::search::{Candidate, DeviceReport};
 
-/// A change of less than this share is no change.
+/// A relative change below this counts as no change.
 pub(super) const NOTABLE: f64 = 0.02;
 /// A peak this many times the recorded one outweighs needing a little less.
 const FAR_HIGHER: f64 = 1.25;
@@ -66,7 +66,7 @@ pub(crate) fn remedies(devices: &[DeviceReport], device: &DeviceReport) -> Vec<R
     let (recorded, is_worth_changing) = (&device.recorded, is_worth_changing(devices));
     let remedy = |outcome: &Candidate| {
         let effect = match effect(outcome, recorded) {
-            // It ranks below settings that gain nothing, so its own gain is within the error.
+            // The best candidate gains nothing and this one ranks lower, so its gain is only noise.
             Effect::Better if !is_worth_changing => Effect::Same,
             effect => effect,
         };

@@ -51,7 +51,7 @@ fn from_search(all: &[DeviceReport], device: &DeviceReport, failure: Option<&Oom
         let need_less = is_narrow(device).then_some(Advice::NeedLess { is_only_way: false });
         return [Some(settings), install, need_less].into_iter().flatten().collect();
     }
-    // A history that lacks the message's failure cannot show that the settings may stay.
+    // If the message's failure is not in the history, the history cannot justify "keep the settings".
     let lacks_failure = failure.is_some_and(|oom| oom.form != Form::Snapshot)
         && all.iter().all(|device| device.best().fits)
         && device.cut.is_none();
@@ -141,7 +141,7 @@ pub(crate) fn for_failure(oom: &Oom) -> Vec<Advice> {
     causes(oom).map(|cause| for_cause(cause, oom, false)).collect()
 }
 
-/// The main cause and the others, less memory outside PyTorch where that is only a guess.
+/// The main cause, then the others. Memory outside PyTorch is left out unless its size is known.
 fn causes(oom: &Oom) -> impl Iterator<Item = Cause> {
     let is_guess = |cause| cause == Cause::OutsidePytorch && oom.figures.outside_pytorch.is_none();
     [oom.cause].into_iter().chain(oom.also.iter().copied().filter(move |&it| !is_guess(it)))

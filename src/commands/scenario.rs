@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::Printable;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::PossibleValuesParser;
 use serde::Serialize;
@@ -13,9 +12,11 @@ use vramsim_sim::run::{Cause, Failure, Verdict};
 use vramsim_sim::scenario::{Scenario, available_backends};
 use vramsim_sim::simulate::{fail_each_call, shrink};
 use vramsim_sim::subject::shipped;
+use walkdir::WalkDir;
 
 use super::simulate::without_panic_messages;
 use super::terminal::Terminal;
+use crate::Printable;
 
 /// A larger file is something else, such as a snapshot given to the wrong command.
 const LARGEST_FILE_BYTES: u64 = 64 << 20;
@@ -71,7 +72,7 @@ pub fn run(arguments: &Arguments, terminal: &Terminal) -> Result<bool> {
     Ok(terminal.print(Answer { passed, failed, skipped, cases })?.failed == 0)
 }
 
-/// Not every folder counts, since one such as `python` may share a command's name.
+/// A folder counts only if it holds scenarios, since a program such as `python` may share its name.
 pub(super) fn is_scenario(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "scenario")
         || path.is_dir() && files_under(path).is_ok_and(|files| !files.is_empty())
@@ -79,18 +80,11 @@ pub(super) fn is_scenario(path: &Path) -> bool {
 
 /// In order of name. Links to folders are not followed, since they can form a circle.
 fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = folder.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let mut files = Vec::new();
-    for entry in entries.with_context(|| format!("cannot read {}", folder.display()))? {
-        let path = entry.path();
-        if entry.file_type()?.is_dir() {
-            files.extend(files_under(&path)?);
-        } else if path.extension().is_some_and(|extension| extension == "scenario") {
-            files.push(path);
-        }
-    }
-    files.sort();
-    Ok(files)
+    let entries = WalkDir::new(folder).sort_by_file_name().into_iter();
+    let entries = entries.collect::<Result<Vec<_>, _>>();
+    let entries = entries.with_context(|| format!("cannot read {}", folder.display()))?;
+    let files = entries.into_iter().filter(|it| !it.file_type().is_dir()).map(|it| it.into_path());
+    Ok(files.filter(|path| path.extension().is_some_and(|it| it == "scenario")).collect())
 }
 
 fn read(path: &Path) -> Result<Scenario> {

@@ -5,10 +5,8 @@ use vramsim_core::Key;
 pub(super) const BACKEND: &str = "backend";
 pub(super) const EXPANDABLE: &str = "expandable_segments";
 pub(super) const MAX_SPLIT: &str = "max_split_size_mb";
-pub(super) const MAX_ROUNDING: &str = "max_non_split_rounding_mb";
 pub(super) const COLLECTION: &str = "garbage_collection_threshold";
 pub(super) const FRACTION: &str = "per_process_memory_fraction";
-pub(super) const REGISTER_THREADS: &str = "pinned_num_register_threads";
 
 pub(super) fn of_pytorch() -> impl Iterator<Item = &'static Key> {
     Key::ALL.iter().filter(|key| key.since.is_some())

@@ -8,10 +8,10 @@ mod review;
 
 use pasted::{NEW_VARIABLE, VARIABLE};
 use serde::Serialize;
-use vramsim_core::{Backend, Key, Settings, SettingsError, TorchVersion};
+use vramsim_core::{Backend, Key, Settings, SettingsError, TorchVersion, Warning};
 
 use crate::job::{items_of, key_of};
-use crate::tune::Shell;
+use crate::shell::Shell;
 
 /// The minor numbers of the 2.x releases whose parsers are known.
 const RELEASES: std::ops::RangeInclusive<u16> = 1..=11;
@@ -53,32 +53,26 @@ pub struct Setting {
     pub effect: String,
 }
 
-/// PyTorch would refuse the string. The message says why, and what was probably meant.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{problem}{}", .corrected.as_ref().map(|it| format!("; did you mean {it}?")).unwrap_or_default())]
-pub struct Refused {
-    problem: String,
-    corrected: Option<String>,
-}
-
 /// The settings in a string or in a line that sets it, if that release accepts them or they choose
-/// a back end of vramsim's own.
-pub fn accept(text: &str, version: TorchVersion) -> Result<String, Refused> {
+/// a back end of vramsim's own. The error says why not, and what was probably meant.
+pub(crate) fn accept(text: &str, version: TorchVersion) -> Result<String, String> {
     let value = pasted::unwrap(text).value;
     let Err(problem) = parse(value, version) else { return Ok(value.to_owned()) };
     let items = items_of(value);
     let is_compact = items.iter().any(|item| item == COMPACT);
-    let mut keys = items.iter().filter_map(|item| Key::named(key_of(item)));
-    let needs_compact = keys.any(|key| key.backends == [Backend::Compact]);
-    match Settings::parse(value) {
-        Ok(settings) if !settings.backend().is_in_pytorch() => Ok(value.to_owned()),
+    let keys = items.iter().filter_map(|item| Key::named(key_of(item)));
+    let mut warnings = keys.filter_map(|key| key.unused_under(Backend::Native));
+    let needs_compact = warnings.any(|it| matches!(it, Warning::NeedsCompact { .. }));
+    let meant = match Settings::parse(value) {
+        Ok(settings) if !settings.backend().is_in_pytorch() => return Ok(value.to_owned()),
         // PyTorch's complaint would be about the back end, and not about the mistake.
-        Err(error) if is_compact => Err(Refused { problem: error.to_string(), corrected: None }),
-        Ok(_) if needs_compact && items.iter().all(|item| key_of(item) != "backend") => {
-            Err(Refused { problem, corrected: Some(format!("{COMPACT},{value}")) })
+        Err(error) if is_compact => return Err(error.to_string()),
+        Ok(_) if needs_compact && items.iter().all(|item| key_of(item) != keys::BACKEND) => {
+            Some(format!("{COMPACT},{value}"))
         }
-        _ => Err(Refused { problem, corrected: corrected(value, version) }),
-    }
+        _ => corrected(value, version),
+    };
+    Err(meant.map_or(problem.clone(), |meant| format!("{problem}; did you mean {meant}?")))
 }
 
 fn parse(conf: &str, version: TorchVersion) -> Result<Settings, String> {

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{RELEASES, Report, Setting};
-use crate::text::Printable;
+use crate::text::{Printable, paragraphs};
 
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -12,16 +12,11 @@ impl Display for Report {
         if let Some(since) = since.filter(|&since| *since != format!("2.{}", RELEASES.start())) {
             writeln!(f, "It needs PyTorch {since} or later.")?;
         }
-        if !self.settings.is_empty() {
-            writeln!(f)?;
-        }
+        f.write_str(if self.settings.is_empty() { "" } else { "\n" })?;
         for Setting { key, value, effect } in &self.settings {
             writeln!(f, "  {key}:{}\n      {}", Printable(value), Printable(effect))?;
         }
-        if !self.warnings.is_empty() {
-            writeln!(f)?;
-        }
-        self.warnings.iter().try_for_each(|warning| writeln!(f, "Warning: {}", Printable(warning)))
+        paragraphs(f, "\n", ["Warning: ", "  "], &self.warnings)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The string that was meant. A value is never invented, and no word is dropped.
+//! Corrects a settings string that PyTorch refuses. It never invents a value or drops a word.
 
 use vramsim_core::{Key, ValueKind as Kind};
 
@@ -72,25 +72,16 @@ fn value(kind: Kind, words: &[String], is_in_gib: bool) -> Option<String> {
     let text = text.trim_end_matches('.');
     let text = text.strip_prefix('<').and_then(|it| it.strip_suffix('>')).unwrap_or(text);
     match kind {
-        Kind::Flag => match text.to_lowercase().as_str() {
-            "" | "true" | "ture" | "1" | "yes" | "on" | "enable" | "enabled" => {
-                Some("True".to_owned())
-            }
-            "false" | "flase" | "0" | "no" | "off" | "disable" | "disabled" => {
-                Some("False".to_owned())
-            }
-            _ => None,
-        },
+        Kind::Flag => {
+            let is_in = |words: &[&str]| words.iter().any(|it| it.eq_ignore_ascii_case(text));
+            let is_on = is_in(&["", "true", "ture", "1", "yes", "on", "enable", "enabled"]);
+            let is_off = is_in(&["false", "flase", "0", "no", "off", "disable", "disabled"]);
+            (is_on || is_off).then(|| if is_on { "True" } else { "False" }.to_owned())
+        }
         Kind::Backend => backend(text).map(str::to_owned),
         Kind::Mebibytes => {
-            let has_unit = text.ends_with(char::is_alphabetic);
-            let unit = if has_unit {
-                ""
-            } else if is_in_gib {
-                "GiB"
-            } else {
-                "MiB"
-            };
+            let unit = if is_in_gib { "GiB" } else { "MiB" };
+            let unit = if text.ends_with(char::is_alphabetic) { "" } else { unit };
             parse_size(&format!("{text}{unit}")).ok().map(|bytes| (bytes >> 20).to_string())
         }
         Kind::Fraction => {

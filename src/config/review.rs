@@ -3,9 +3,7 @@
 use vramsim_core::{Backend, Settings, ValueKind as Kind};
 
 use super::Setting;
-use super::keys::{
-    self, COLLECTION, EXPANDABLE, FRACTION, MAX_ROUNDING, MAX_SPLIT, REGISTER_THREADS,
-};
+use super::keys::{self, COLLECTION, EXPANDABLE, FRACTION, MAX_SPLIT};
 use crate::job::items_of;
 
 /// No block is as large as this, in MiB.
@@ -60,7 +58,7 @@ fn misreading(name: &str, kind: Kind, typed: &str, value: &str) -> Option<String
     }
 }
 
-/// Warnings about settings that do nothing beside, or without, another.
+/// Warnings about settings that have no effect because another is set, or is missing.
 pub(super) fn conflicts(given: &[Setting], settings: &Settings) -> Vec<String> {
     let is_on = |name: &str| given.iter().any(|it| it.key == name && it.value != "False");
     if settings.backend() == Backend::CudaMallocAsync {
@@ -91,11 +89,11 @@ pub(super) fn conflicts(given: &[Setting], settings: &Settings) -> Vec<String> {
              from being reused. Try without it.",
         ),
         (
-            is_on(MAX_ROUNDING) && !is_on(MAX_SPLIT),
+            is_on("max_non_split_rounding_mb") && !is_on(MAX_SPLIT),
             "max_non_split_rounding_mb does nothing without max_split_size_mb.",
         ),
         (
-            is_on(REGISTER_THREADS) && !registers,
+            is_on("pinned_num_register_threads") && !registers,
             "pinned_num_register_threads does nothing without pinned_use_cuda_host_register:True.",
         ),
     ];

@@ -1,10 +1,10 @@
 //! What limits the result of an experiment.
 
-use vramsim_core::Backend;
+use vramsim_core::{Backend, Key};
 
 use super::Experiment;
 use crate::caveat::{Caveat, that_hold};
-use crate::job::{AllocatorKind, FatalOom, RequestLog, SizeSource};
+use crate::job::{AllocatorKind, FatalOom, RequestLog, SizeSource, items_of, key_of};
 
 impl Experiment<'_> {
     /// All the caveats on a result that `fits` or does not.
@@ -23,22 +23,28 @@ impl Experiment<'_> {
         let is_compact = settings.backend() == Backend::Compact;
         let collects = settings.collection_threshold().is_some();
         let has_varied = run.replay.inferred.bounds.iter().any(|bound| bound.varied);
+        let keys = self.unused_keys();
         let caveats = that_hold([
             (RequestLog::of(run.snapshot).is_some(), Caveat::RequestLog),
             (run.replay.first_divergence.is_some(), Caveat::InexactReplay),
             (run.replay.inferred.start.is_some(), Caveat::StartsMidRun),
             (self.size.source == SizeSource::Recording && has_varied, Caveat::SizeChanged),
             (self.has_workspace_search(), Caveat::WorkspaceSearch),
-            (
-                is_compact && (settings.expandable_segments() || collects),
-                Caveat::IgnoredUnderCompact,
-            ),
+            (!keys.is_empty(), Caveat::UnusedSettings { keys, backend: settings.backend().name() }),
             (!is_compact && collects && self.size.limit.is_none(), Caveat::CollectionNeedsLimit),
             (self.is_estimate(), Caveat::DriverPoolEstimate),
             (is_compact && run.allocator == AllocatorKind::Pytorch, Caveat::NeedsInstall),
             (!is_compact && run.allocator.is_compact(), Caveat::RecordedUnderCompact),
         ]);
         [caveats, run.noted.caveats.clone()].concat()
+    }
+
+    /// The keys about GPU memory that are set, and that this back end has no use for.
+    fn unused_keys(&self) -> Vec<&'static str> {
+        let items = items_of(&self.conf).into_iter().filter(|item| !item.ends_with(":False"));
+        let keys = items.filter_map(|item| Key::named(key_of(&item)));
+        let unused = keys.filter(|key| key.unused_under(self.settings.backend()).is_some());
+        unused.filter(|key| !key.backends.is_empty()).map(|key| key.name).collect()
     }
 
     /// The OOM that ends the recording, with what the edited requests need there.

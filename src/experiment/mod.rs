@@ -17,7 +17,7 @@ use vramsim_replay::{Program, Step, Trial, TrialResult};
 
 use crate::job::{JobError, Run, Size, SizeSource};
 
-/// The share by which the simulated pool of `cudaMallocAsync` is taken to be off.
+/// The relative error that is assumed for the simulated pool of `cudaMallocAsync`.
 pub(crate) const DRIVER_POOL_ERROR: f64 = 0.1;
 const MIB: u64 = 1 << 20;
 
@@ -61,6 +61,7 @@ impl Verdict {
 pub(crate) struct Experiment<'a> {
     pub run: &'a Run<'a>,
     pub program: Cow<'a, Program>,
+    pub conf: String,
     pub settings: Settings,
     pub size: Size,
     /// Whether the program's sizes are no longer the recorded ones.
@@ -85,7 +86,8 @@ impl<'a> Experiment<'a> {
         if settings != run.settings && program.entries.iter().any(|it| is_switch(&it.step)) {
             program.to_mut().entries.retain(|entry| !is_switch(&entry.step));
         }
-        Ok(Self { run, program, size: size.under(&settings), settings, is_edited: false })
+        let conf = conf.unwrap_or(&run.conf).to_owned();
+        Ok(Self { run, program, size: size.under(&settings), conf, settings, is_edited: false })
     }
 
     /// Whether the figures are rough, because the driver and not the allocator places blocks.
@@ -143,8 +145,8 @@ impl<'a> Experiment<'a> {
         self.trial(Trial::PROMPT_SEED, Size::default()).run(&self.program)
     }
 
-    /// The smallest capacity or limit at which all of `trials` fit, to within
-    /// `tolerance` of it. It is found by bisection, so a size just above it can still fail.
+    /// The smallest capacity or limit at which all `trials` fit, with a relative error of up to
+    /// `tolerance`. Fitting is not monotonic, so a size just above it can still fail.
     pub fn least_size_bytes(&self, trials: usize, tolerance: f64) -> Result<u64> {
         let seeds = 0..self.useful_trials(trials) as u64;
         let fits = |size_bytes| -> Result<bool> {

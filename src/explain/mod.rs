@@ -11,7 +11,7 @@ use run::Subject;
 pub use run::{Breakdown, Device, Growth, Holder, Moment, Pin, Share, Spike, TrainingStep};
 use serde::Serialize;
 
-pub use crate::Question;
+use crate::Question;
 use crate::advice::{self, Advice, Diagnosis};
 pub use crate::advice::{Effect, Remedy};
 use crate::caveat::{self, Caveat, that_hold};

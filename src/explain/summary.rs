@@ -61,7 +61,7 @@ fn without_history(device: &Device) -> String {
     ) + &largest_waste(device)
 }
 
-/// Where most of the rest was, if tensors leave a tenth or more unaccounted for.
+/// Names the largest part of the peak that is not tensors, if it is over a tenth of the peak.
 fn largest_waste(device: &Device) -> String {
     let parts = device.peak.breakdown;
     let largest = parts

@@ -7,7 +7,7 @@ use serde::Serialize;
 /// What a CUDA context takes with cuBLAS and cuDNN loaded. Without them it takes 520 MiB of an H100.
 const ALLOWANCE_MIB: u64 = 768;
 
-/// Each card's memory in MiB as CUDA reports it, which is less than on the box. Apart from the
+/// Each card's memory in MiB as CUDA reports it, which is less than advertised. Apart from the
 /// H100's these are typical figures, rounded down: drivers and ECC move them by a percent or two.
 const CARDS: [(&str, u64); 28] = [
     ("T4", 14_910),
@@ -64,11 +64,9 @@ fn words_of(name: &str) -> Vec<String> {
     let words = name.split(|character: char| !character.is_alphanumeric());
     let is_noise =
         |word: &str| NOISE.contains(&word) || word.starts_with("sxm") || word.starts_with("hbm");
-    let sized = |word: &str| match word.strip_suffix('g').filter(|size| size.parse::<u8>().is_ok())
-    {
-        Some(size) => format!("{size}gb"),
-        None => word.to_owned(),
-    };
+    let is_short_size =
+        |word: &str| word.strip_suffix('g').is_some_and(|n| n.parse::<u8>().is_ok());
+    let sized = |word: &str| word.to_owned() + if is_short_size(word) { "b" } else { "" };
     words.filter(|word| !word.is_empty() && !is_noise(word)).map(sized).collect()
 }
 
@@ -81,7 +79,7 @@ impl FromStr for Card {
         let is_it = |&&(name, mib): &&(&str, u64)| {
             let mut own = words_of(name);
             own.retain(|word| !word.ends_with("gb"));
-            // The figure on the box is up to a tenth more.
+            // The advertised size is up to a tenth more than CUDA reports.
             let is_near = |size: &String| {
                 let box_mib =
                     size.trim_end_matches("gb").parse().map_or(0, |gb: u16| u64::from(gb) << 10);

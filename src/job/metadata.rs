@@ -10,7 +10,7 @@ use crate::text::{Mebibytes, as_text};
 
 const MOST_BYTES: u64 = 4 << 40;
 const MOST_TEXT_CHARACTERS: usize = 200;
-/// The driver counts as free a little that it will not hand out.
+/// The driver's count of free memory includes up to this much that it will not hand out.
 const MOST_WITHHELD_BYTES: u64 = 64 << 20;
 
 /// The allocator that a job ran on.
@@ -94,13 +94,12 @@ impl Reader<'_> {
     }
 
     fn number(&mut self, key: &str, most: u64) -> Option<u64> {
-        self.read(key, |note| match *note {
-            Note::Integer(number) => Some(number).filter(|&number| number <= most),
-            Note::Number(number) if number.fract() == 0.0 && number >= 0.0 => {
-                Some(number as u64).filter(|&number| number <= most)
-            }
+        let whole = |note: &Note| match *note {
+            Note::Integer(number) => Some(number),
+            Note::Number(number) if number.fract() == 0.0 && number >= 0.0 => Some(number as u64),
             _ => None,
-        })
+        };
+        self.read(key, |note| whole(note).filter(|&number| number <= most))
     }
 
     fn text(&mut self, key: &str, is_valid: impl FnOnce(&str) -> bool) -> Option<String> {

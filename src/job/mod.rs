@@ -1,4 +1,5 @@
-//! What the answers are about: a job's recordings, and each device's run within them.
+//! The input of every answer: a [`Job`] has a snapshot for each rank, and a [`Run`] is the replayed
+//! history of one device in it.
 
 mod card;
 mod fatal_oom;
@@ -40,15 +41,10 @@ pub struct Rank {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum JobError {
-    /// An input cannot be read.
-    #[error("{name}: {cause}")]
-    Input {
-        /// Which one.
-        name: String,
-        /// What is wrong with it.
-        cause: ReadError,
-    },
-    /// A recording contradicts itself.
+    /// The input of this name cannot be read.
+    #[error("{0}: {1}")]
+    Input(String, ReadError),
+    /// A device's recording contradicts itself.
     #[error("{place}: {cause}")]
     Unreadable {
         /// Which one.
@@ -56,20 +52,12 @@ pub enum JobError {
         /// What is wrong with it.
         cause: ReplayError,
     },
-    /// There are segments at most, and no requests to run.
+    /// The snapshot has no recorded requests to run.
     #[error(
         "there is no history to run; run the job inside `with vramsim.record(\"run.pickle\"):`, or \
          call torch.cuda.memory._record_memory_history() before it allocates"
     )]
     NoHistory,
-    /// The chosen device has no data.
-    #[error("there is no data for device {device}; devices with data: {others}")]
-    NoSuchDevice {
-        /// The device that was asked for.
-        device: u32,
-        /// Those that there are, in words.
-        others: String,
-    },
     /// The question cannot be asked of this job, for the reason given.
     #[error("{0}")]
     BadQuestion(String),
@@ -184,7 +172,7 @@ pub(crate) fn check_device(
     let Some(device) = chosen.filter(|chosen| !known.contains(chosen)) else { return Ok(()) };
     let others: Vec<_> = known.iter().map(DeviceId::to_string).collect();
     let others = if others.is_empty() { "none".to_owned() } else { others.join(", ") };
-    Err(JobError::NoSuchDevice { device: device.0, others })
+    refuse(format!("there is no data for device {device}; devices with data: {others}"))
 }
 
 impl<'a> Run<'a> {
@@ -219,11 +207,6 @@ impl<'a> Run<'a> {
             replay,
             conf,
         }))
-    }
-
-    /// Which device of which rank it is.
-    pub fn place(&self) -> &Place {
-        &self.place
     }
 
     /// Refuses a history that could be followed only in part, since its peak would be too low.

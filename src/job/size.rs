@@ -49,19 +49,15 @@ impl Size {
         capacity.or(limit).map(|_| size)
     }
 
-    /// The size that a user's options give, if any does. A card takes the place of a capacity.
+    /// The size that a user's options give, if any does. A card replaces the capacity with its
+    /// memory, less the allowance for CUDA and its libraries.
     pub fn of_options(
         card: Option<Card>,
         capacity: Option<u64>,
         limit: Option<u64>,
     ) -> Option<Self> {
-        card.map(|card| Self::of_card(card, limit)).or(Self::given(capacity, limit))
-    }
-
-    /// A card, less the allowance for memory outside the allocator.
-    pub fn of_card(card: Card, limit: Option<u64>) -> Self {
-        let capacity = Some(card.total - card.allowance);
-        Self { capacity, limit, source: SizeSource::Given, card: Some(card), total: None }
+        let capacity = card.map(|card| card.total - card.allowance).or(capacity);
+        Self::given(capacity, limit).map(|size| Self { card, ..size })
     }
 
     /// The sizes in the metadata. Where it has none, the least size that the events allow, so that
@@ -98,7 +94,8 @@ impl Size {
         self.capacity.into_iter().chain(self.limit).min()
     }
 
-    /// The same with another figure. A limit stays a limit, since garbage collection needs one.
+    /// A size of `size_bytes`. It is a limit if this one has a limit, which garbage collection
+    /// needs, and otherwise a capacity.
     pub(crate) fn resized(self, size_bytes: u64) -> Self {
         let is_limit = self.limit.is_some();
         let (capacity, limit) =
@@ -120,13 +117,12 @@ impl fmt::Display for Size {
         });
         let limit = self.limit.map(|bytes| format!("a limit of {}", Mebibytes(bytes)));
         let parts: Vec<_> = capacity.into_iter().chain(limit).collect();
-        match self.source {
-            SizeSource::Unlimited => f.write_str("unlimited memory"),
-            SizeSource::Given => f.write_str(&parts.join(" and ")),
-            SizeSource::Noted => write!(f, "{} (noted in the recording)", parts.join(" and ")),
-            SizeSource::Recording => {
-                write!(f, "{} (the least that the recording allows)", parts.join(" and "))
-            }
-        }
+        f.write_str(&parts.join(" and "))?;
+        f.write_str(match self.source {
+            SizeSource::Unlimited => "unlimited memory",
+            SizeSource::Given => "",
+            SizeSource::Noted => " (noted in the recording)",
+            SizeSource::Recording => " (the least that the recording allows)",
+        })
     }
 }

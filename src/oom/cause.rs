@@ -4,7 +4,7 @@ use derive_more::Display;
 use serde::Serialize;
 
 const MIB: u64 = 1 << 20;
-/// What a CUDA context, its libraries and a desktop can take. Only more is worth blaming.
+/// What a CUDA context, its libraries and a desktop usually take. Only the excess counts as a cause.
 const USUAL_OUTSIDE_BYTES: u64 = 1536 * MIB;
 /// Messages round sizes to a hundredth of a GiB, and three of them are added up.
 const ROUNDING_BYTES: u64 = 16 * MIB;
@@ -159,7 +159,8 @@ impl Figures {
     fn on_full_device(&self, device: u64, shortfall: u64) -> Vec<Cause> {
         let usual = USUAL_OUTSIDE_BYTES.min(device / 3);
         let excess = |bytes: Option<u64>| bytes.unwrap_or(0).saturating_sub(usual);
-        // cudaMallocAsync's message omits the pool's cached memory, which then looks like another's.
+        // cudaMallocAsync's message omits the pool's cached memory, which then looks like another
+        // process's.
         let notable_rest = if self.unused.is_some() { device / 10 } else { device / 5 };
         let mut holders = [
             (Cause::Fragmentation, self.unused.unwrap_or(0), notable_waste(device)),

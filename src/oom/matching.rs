@@ -19,8 +19,8 @@ fn is_same_failure(message: &Oom, recorded: &Figures) -> bool {
     has_size && state.is_none_or(|(reported, real)| is_near(reported, real))
 }
 
-/// Gives one device's failures what only a message or a flag can say, and judges them. Marks the
-/// messages that it used.
+/// Adds to one device's recorded failures the figures that only a message or a flag has, and finds
+/// their causes. Marks in `used` each message that matched one.
 pub(crate) fn complete(
     ooms: &mut [Oom],
     messages: &[Oom],

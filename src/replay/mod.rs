@@ -4,10 +4,13 @@ mod render;
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
-use vramsim_core::{BlockState, DeviceId, SegmentInfo, Tag};
-use vramsim_replay as sim;
-pub use vramsim_replay::{Options, ReplayError};
+use serde::{Serialize, Serializer};
+use serde_json::json;
+use vramsim_core::{BlockState, DeviceId, SegmentInfo};
+pub use vramsim_replay::{Bound, BoundKind, Inferred, Options, ReplayError, StartState};
+use vramsim_replay::{
+    Difference, FinalBlock, Outcome, Replay, Trial, recorded_conf, recorded_settings, replay,
+};
 use vramsim_traces::Snapshot;
 
 use crate::job::request_log::laid_out;
@@ -48,8 +51,9 @@ pub struct DeviceReport {
     /// segments show.
     pub memory_stats: BTreeMap<String, i64>,
     /// What the snapshot does not say.
+    #[serde(serialize_with = "serialize_inferred")]
     pub inferred: Inferred,
-    /// What it notes, which is used unless a flag is given.
+    /// The metadata that `vramsim.record` added, which is used unless a flag is given.
     pub noted: RecordedMetadata,
     /// The peak in a history that is not compared.
     #[serde(skip)]
@@ -84,64 +88,6 @@ pub struct Observation {
     pub stream: Option<u64>,
 }
 
-/// What replay had to work out. Each call is given as the index of the first event near it.
-#[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct Inferred {
-    /// The state at the start, if the history begins mid-run.
-    pub start: Option<Start>,
-    /// What kept the allocator from growing; empty if nothing did.
-    pub bounds: Vec<Bound>,
-    /// If no request failed, the same events may come from no bound and this many more calls.
-    pub extra_calls_if_unbounded: Option<usize>,
-    /// The `empty_cache` calls that released something.
-    pub empty_cache_calls: Vec<usize>,
-    /// How many private pools were entered.
-    pub pools: usize,
-    /// How many pools never split blocks.
-    pub no_split_pools: usize,
-    /// The graph captures and `use_mem_pool` blocks.
-    pub pool_scopes: Vec<usize>,
-    /// The pools that were given up.
-    pub pool_releases: Vec<usize>,
-    /// The checkpoint restores.
-    pub checkpoint_restores: Vec<usize>,
-    /// The places where `expandable_segments` was switched.
-    pub expandable_switches: Vec<usize>,
-    /// The PyTorch release whose rules were followed, if not the default one.
-    pub torch_version: Option<String>,
-}
-
-/// What the allocator held when the history began.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Start {
-    /// Its segments.
-    pub segments: usize,
-    /// Their bytes.
-    pub reserved: u64,
-    /// The blocks in use.
-    pub blocks: usize,
-    /// Their bytes.
-    pub active: u64,
-    /// The first events, if they end a call that the history begins inside; they are not computed.
-    pub cut_events: usize,
-}
-
-/// A bound on reserved memory, as the interval that the events allow.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Bound {
-    /// `limit`, `capacity` or `limit-or-capacity`.
-    pub kind: &'static str,
-    /// The least that it can have been, in bytes.
-    pub low: u64,
-    /// The most.
-    pub high: u64,
-    /// Whether it changed during the run.
-    pub varied: bool,
-}
-
 impl Report {
     /// Replays the given devices of a snapshot.
     pub fn new(
@@ -152,8 +98,8 @@ impl Report {
         let devices = devices.iter().map(|&device| DeviceReport::new(snapshot, device, options));
         Ok(Self {
             request_log: snapshot.is_request_log,
-            recorded_conf: sim::recorded_conf(snapshot),
-            ignored_settings: sim::recorded_settings(snapshot).1,
+            recorded_conf: recorded_conf(snapshot),
+            ignored_settings: recorded_settings(snapshot).1,
             devices: devices.collect::<Result<_, _>>()?,
         })
     }
@@ -185,7 +131,7 @@ impl DeviceReport {
             exact: replay.first_divergence.is_none(),
             first_divergence: replay.first_divergence.map(|at| Divergence::new(snapshot, at)),
             memory_stats: replay.stats.to_torch_keys(),
-            inferred: replay.inferred.into(),
+            inferred: replay.inferred,
         })
     }
 }
@@ -196,28 +142,29 @@ fn request_log_stats(
     device: DeviceId,
     options: &Options,
 ) -> Result<BTreeMap<String, i64>, ReplayError> {
-    let replay = sim::replay(&laid_out(log)?, device, &Options::default())?;
+    let replay = replay(&laid_out(log)?, device, &Options::default())?;
     let settings = options.settings.clone().unwrap_or_default();
     let size = Size::given(options.capacity_bytes, options.limit_bytes);
     let size = size.unwrap_or_default().under(&settings);
-    let mut trial = sim::Trial::new(settings);
+    let mut trial = Trial::new(settings);
     (trial.capacity_bytes, trial.limit_bytes) = (size.capacity, size.limit);
     Ok(trial.run(&replay.map(|replay| replay.program).unwrap_or_default())?.stats.to_torch_keys())
 }
 
-/// The metadata is checked without the flags, so that a wrong flag is not blamed on it.
+/// The metadata is checked against the history without the flags, so that a wrong flag does not
+/// make it look wrong.
 fn replay_with_metadata(
     snapshot: &Snapshot,
     device: DeviceId,
     flags: &Options,
-) -> Result<(RecordedMetadata, Option<sim::Replay>), ReplayError> {
+) -> Result<(RecordedMetadata, Option<Replay>), ReplayError> {
     let judge = || RecordedMetadata::replay(snapshot, device, flags.torch_version);
     if flags.settings.is_none() && flags.capacity_bytes.or(flags.limit_bytes).is_none() {
         return judge();
     }
     let judged = snapshot.recorder_note("format").and_then(|_| judge().ok());
     let noted = judged.map_or_else(|| RecordedMetadata::read(snapshot, device), |(noted, _)| noted);
-    sim::replay(snapshot, device, &noted.fill(flags)).map(|replay| (noted, replay))
+    replay(snapshot, device, &noted.fill(flags)).map(|replay| (noted, replay))
 }
 
 fn current_stats(segments: &[&SegmentInfo]) -> BTreeMap<String, i64> {
@@ -240,47 +187,31 @@ fn current_stats(segments: &[&SegmentInfo]) -> BTreeMap<String, i64> {
 }
 
 impl Divergence {
-    fn new(snapshot: &Snapshot, divergence: sim::Divergence) -> Self {
+    fn new(snapshot: &Snapshot, divergence: vramsim_replay::Divergence) -> Self {
         let (recorded, computed) = match divergence.difference {
-            sim::Difference::Event { recorded, computed } => {
+            Difference::Event { recorded, computed } => {
                 (recorded.map(Into::into), computed.map(Into::into))
             }
-            sim::Difference::FinalState { recorded, computed } => {
+            Difference::FinalState { recorded, computed } => {
                 (recorded.map(Into::into), computed.map(Into::into))
             }
             _ => (None, None),
         };
-        Self {
-            event: divergence.event,
-            recorded,
-            computed,
-            stack: frames(snapshot, divergence.stack),
-        }
+        let frames = snapshot.stacks.frames(divergence.stack);
+        let stack =
+            frames.map(|frame| Frame::new(frame.filename, frame.line, frame.name)).collect();
+        Self { event: divergence.event, recorded, computed, stack }
     }
 }
 
-fn frames(snapshot: &Snapshot, stack: Tag) -> Vec<Frame> {
-    let owned = |frame: vramsim_traces::Frame<'_>| Frame {
-        filename: frame.filename.to_owned(),
-        line: frame.line,
-        name: frame.name.to_owned(),
-    };
-    snapshot.stacks.frames(stack).map(owned).collect()
-}
-
-impl From<sim::Outcome> for Observation {
-    fn from(event: sim::Outcome) -> Self {
-        Self {
-            action: event.action.name(),
-            address: event.address,
-            size: event.size_bytes,
-            stream: Some(event.stream.0),
-        }
+impl From<Outcome> for Observation {
+    fn from(Outcome { action, address, size_bytes, stream, .. }: Outcome) -> Self {
+        Self { action: action.name(), address, size: size_bytes, stream: Some(stream.0) }
     }
 }
 
-impl From<sim::FinalBlock> for Observation {
-    fn from(block: sim::FinalBlock) -> Self {
+impl From<FinalBlock> for Observation {
+    fn from(block: FinalBlock) -> Self {
         let action = match block.state {
             BlockState::Allocated => "allocated_block",
             BlockState::PendingFree => "pending_block",
@@ -290,37 +221,33 @@ impl From<sim::FinalBlock> for Observation {
     }
 }
 
-impl From<sim::Inferred> for Inferred {
-    fn from(inferred: sim::Inferred) -> Self {
-        let start = inferred.start.map(|start| Start {
-            segments: start.segments,
-            reserved: start.reserved_bytes,
-            blocks: start.blocks,
-            active: start.active_bytes,
-            cut_events: start.cut_events,
-        });
-        let bounds = inferred.bounds.iter().map(|bound| Bound {
-            kind: match bound.kind {
-                sim::BoundKind::Limit => "limit",
-                sim::BoundKind::Capacity => "capacity",
-                _ => "limit-or-capacity",
-            },
-            low: *bound.bytes.start(),
-            high: *bound.bytes.end(),
-            varied: bound.varied,
-        });
-        Self {
-            start,
-            bounds: bounds.collect(),
-            extra_calls_if_unbounded: inferred.extra_calls_if_unbounded,
-            empty_cache_calls: inferred.empty_cache_calls,
-            pools: inferred.pools,
-            no_split_pools: inferred.no_split_pools,
-            pool_scopes: inferred.pool_scopes,
-            pool_releases: inferred.pool_releases,
-            checkpoint_restores: inferred.checkpoint_restores,
-            expandable_switches: inferred.expandable_switches,
-            torch_version: inferred.torch_version.map(|version| version.to_string()),
-        }
-    }
+fn serialize_inferred<S: Serializer>(inferred: &Inferred, to: S) -> Result<S::Ok, S::Error> {
+    let start = |it: StartState| {
+        json!({
+            "segments": it.segments, "reserved": it.reserved_bytes,
+            "blocks": it.blocks, "active": it.active_bytes, "cut_events": it.cut_events,
+        })
+    };
+    let bound = |Bound { kind, bytes, varied, .. }: &Bound| {
+        let kind = match kind {
+            BoundKind::Limit => "limit",
+            BoundKind::Capacity => "capacity",
+            _ => "limit-or-capacity",
+        };
+        json!({"kind": kind, "low": bytes.start(), "high": bytes.end(), "varied": varied})
+    };
+    let value = json!({
+        "start": inferred.start.map(start),
+        "bounds": Vec::from_iter(inferred.bounds.iter().map(bound)),
+        "extra_calls_if_unbounded": inferred.extra_calls_if_unbounded,
+        "empty_cache_calls": inferred.empty_cache_calls,
+        "pools": inferred.pools,
+        "no_split_pools": inferred.no_split_pools,
+        "pool_scopes": inferred.pool_scopes,
+        "pool_releases": inferred.pool_releases,
+        "checkpoint_restores": inferred.checkpoint_restores,
+        "expandable_switches": inferred.expandable_switches,
+        "torch_version": inferred.torch_version.map(|version| version.to_string()),
+    });
+    value.serialize(to)
 }

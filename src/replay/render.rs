@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use vramsim_core::{Bytes, Stream};
 
-use super::{Bound, DeviceReport, Divergence, Frame, Inferred, Observation, Report};
+use super::{Bound, BoundKind, DeviceReport, Divergence, Frame, Inferred, Observation, Report};
 use crate::job::RecordedMetadata;
 use crate::text::{Mebibytes, Printable, counted, grouped, mib_range, or_empty};
 
@@ -20,9 +20,8 @@ impl Display for Report {
             return self.write_request_log(f);
         }
         if self.devices.is_empty() {
-            writeln!(
-                f,
-                "The snapshot has no segments and no history, so there is nothing to replay.\n"
+            f.write_str(
+                "The snapshot has no segments and no history, so there is nothing to replay.\n\n",
             )?;
         }
         for device in &self.devices {
@@ -94,7 +93,7 @@ impl Display for DeviceReport {
         self.write_figures(f)?;
         self.write_notes(f)?;
         writeln!(f, "\n  Inferred, since a snapshot does not record it:")?;
-        self.inferred.write(f, &self.noted)
+        write_inferred(f, &self.inferred, &self.noted)
     }
 }
 
@@ -150,26 +149,20 @@ impl Display for Divergence {
             row(f, label, side.as_ref().map_or("nothing more".to_owned(), Observation::to_string))?;
         }
         // Where there is Python, the C++ frames around it only bury the user's own lines.
-        let has_python = self.stack.iter().any(Frame::is_python);
-        let frames: Vec<_> =
-            self.stack.iter().filter(|frame| frame.is_python() || !has_python).collect();
-        if frames.is_empty() {
+        let is_python = |it: &Frame| it.filename.ends_with(".py") || it.filename.starts_with('<');
+        let has_python = self.stack.iter().any(is_python);
+        let frames = self.stack.iter().filter(|frame| is_python(frame) || !has_python);
+        if self.stack.is_empty() {
             return row(f, "stack", "not recorded");
         }
-        let line = |it: &&Frame| format!("{}:{} {}", it.filename, it.line, it.name);
-        let mut lines: Vec<_> = frames.iter().map(line).collect();
+        let line = |it: &Frame| format!("{}:{} {}", it.filename, it.line, it.name);
+        let mut lines: Vec<_> = frames.map(line).collect();
         if let Some(hidden @ 1..) = lines.len().checked_sub(MAX_FRAMES) {
             let more = format!("... {hidden} more; --json has them all");
             lines.splice(MAX_FRAMES / 2..MAX_FRAMES / 2 + hidden, [more]);
         }
         let labels = std::iter::once("stack").chain(std::iter::repeat(""));
         labels.zip(lines).try_for_each(|(label, line)| row(f, label, Printable(&line)))
-    }
-}
-
-impl Frame {
-    fn is_python(&self) -> bool {
-        self.filename.ends_with(".py") || self.filename.starts_with('<')
     }
 }
 
@@ -183,76 +176,64 @@ impl Display for Observation {
     }
 }
 
-impl Inferred {
-    /// Leaves out the bounds that the metadata gives exactly.
-    fn write(&self, f: &mut Formatter<'_>, noted: &RecordedMetadata) -> fmt::Result {
-        let is_open = |bound: &&Bound| {
-            let sizes = [(noted.limit, "capacity"), (noted.capacity, "limit")];
-            !sizes.iter().any(|&(bytes, other_kind)| {
-                bound.kind != other_kind && bytes.is_some_and(|bytes| bytes <= bound.high)
-            })
-        };
-        let open: Vec<_> = self.bounds.iter().filter(is_open).collect();
-        match &self.start {
-            None => row(f, "start", "empty: the history is complete")?,
-            Some(start) => {
-                let (segments, blocks) =
-                    (counted(start.segments, "segment"), counted(start.blocks, "block"));
-                let (reserved, active) = (Bytes(start.reserved), Bytes(start.active));
-                let held = format!("{segments} ({reserved}) and {blocks} ({active})");
-                row(f, "start", format!("mid-run, with {held}"))?;
-                if start.cut_events > 0 {
-                    let checked =
-                        format!("inside a call, so checking starts at event {}", start.cut_events);
-                    row(f, "", checked)?;
-                }
-            }
-        }
-        if self.bounds.is_empty() && noted.limit.or(noted.capacity).is_none() {
-            row(f, "limit", "none was reached")?;
-        }
-        open.iter().try_for_each(|bound| bound.fmt(f))?;
-        if let Some(calls) = self.extra_calls_if_unbounded.filter(|_| !open.is_empty()) {
-            let calls = counted(calls, "more empty_cache call");
-            row(f, "", format_args!("or else no limit, no retries and {calls}"))?;
-        }
-        row(f, "empty_cache", places(&self.empty_cache_calls, "call"))?;
-        if self.pools > 0 {
-            let unsplit =
-                (self.no_split_pools > 0).then(|| format!(" ({} no_split)", self.no_split_pools));
-            let scopes = places(&self.pool_scopes, "scope");
-            row(f, "private pools", format!("{}{}, in {scopes}", self.pools, or_empty(&unsplit)))?;
-        }
-        for (label, events, noun) in [
-            ("pools given up", &self.pool_releases, "pool"),
-            ("checkpoints", &self.checkpoint_restores, "restore"),
-            ("expandable", &self.expandable_switches, "setting change"),
-        ] {
-            if !events.is_empty() {
-                row(f, label, places(events, noun))?;
-            }
-        }
-        self.torch_version
-            .as_ref()
-            .map_or(Ok(()), |version| row(f, "rules", format_args!("those of PyTorch {version}")))
+/// Leaves out the bounds that the metadata gives exactly.
+fn write_inferred(f: &mut Formatter<'_>, of: &Inferred, noted: &RecordedMetadata) -> fmt::Result {
+    let is_open = |bound: &&Bound| {
+        let sizes = [(noted.limit, BoundKind::Capacity), (noted.capacity, BoundKind::Limit)];
+        !sizes.iter().any(|&(bytes, other_kind)| {
+            bound.kind != other_kind && bytes.is_some_and(|bytes| bytes <= *bound.bytes.end())
+        })
+    };
+    let open: Vec<_> = of.bounds.iter().filter(is_open).collect();
+    let start = of.start.map_or("empty: the history is complete".to_owned(), |start| {
+        let (segments, blocks) =
+            (counted(start.segments, "segment"), counted(start.blocks, "block"));
+        let (reserved, active) = (Bytes(start.reserved_bytes), Bytes(start.active_bytes));
+        format!("mid-run, with {segments} ({reserved}) and {blocks} ({active})")
+    });
+    row(f, "start", start)?;
+    if let Some(event @ 1..) = of.start.map(|start| start.cut_events) {
+        row(f, "", format!("inside a call, so checking starts at event {event}"))?;
     }
+    if of.bounds.is_empty() && noted.limit.or(noted.capacity).is_none() {
+        row(f, "limit", "none was reached")?;
+    }
+    open.iter().try_for_each(|bound| write_bound(f, bound))?;
+    if let Some(calls) = of.extra_calls_if_unbounded.filter(|_| !open.is_empty()) {
+        let calls = counted(calls, "more empty_cache call");
+        row(f, "", format!("or else no limit, no retries and {calls}"))?;
+    }
+    row(f, "empty_cache", places(&of.empty_cache_calls, "call"))?;
+    if of.pools > 0 {
+        let unsplit = (of.no_split_pools > 0).then(|| format!(" ({} no_split)", of.no_split_pools));
+        let scopes = places(&of.pool_scopes, "scope");
+        row(f, "private pools", format!("{}{}, in {scopes}", of.pools, or_empty(&unsplit)))?;
+    }
+    for (label, events, noun) in [
+        ("pools given up", &of.pool_releases, "pool"),
+        ("checkpoints", &of.checkpoint_restores, "restore"),
+        ("expandable", &of.expandable_switches, "setting change"),
+    ] {
+        if !events.is_empty() {
+            row(f, label, places(events, noun))?;
+        }
+    }
+    of.torch_version.map_or(Ok(()), |it| row(f, "rules", format!("those of PyTorch {it}")))
 }
 
-impl Display for Bound {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let range = mib_range([self.low, self.high]);
-        let (label, meaning) = match self.kind {
-            "limit" => ("limit", ", set as a memory fraction"),
-            "capacity" => ("capacity", ", all that the device had left"),
-            _ => ("limit", ": a memory fraction, or all that the device had left"),
-        };
-        let varied = match (self.varied, self.kind) {
-            (false, _) => "",
-            (true, "limit") => " part-way through the run",
-            (true, _) => "; it changed during the run",
-        };
-        row(f, label, format_args!("{range}{meaning}{varied}"))
-    }
+fn write_bound(f: &mut Formatter<'_>, bound: &Bound) -> fmt::Result {
+    let range = mib_range([*bound.bytes.start(), *bound.bytes.end()]);
+    let (label, meaning) = match bound.kind {
+        BoundKind::Limit => ("limit", ", set as a memory fraction"),
+        BoundKind::Capacity => ("capacity", ", all that the device had left"),
+        _ => ("limit", ": a memory fraction, or all that the device had left"),
+    };
+    let varied = match (bound.varied, bound.kind) {
+        (false, _) => "",
+        (true, BoundKind::Limit) => " part-way through the run",
+        (true, _) => "; it changed during the run",
+    };
+    row(f, label, format!("{range}{meaning}{varied}"))
 }
 
 /// Such as "3 calls, at events 63, 149, 222".

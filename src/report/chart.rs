@@ -1,4 +1,4 @@
-//! Memory over time, thinned so that no peak or low point is lost.
+//! Memory over time, downsampled so that no peak or low point is lost.
 
 use serde::Serialize;
 

@@ -13,7 +13,7 @@ pub(super) struct Segment {
     blocks: Vec<(u64, u8, Option<usize>)>,
 }
 
-/// The segments, largest first. A coarse map joins the neighbours that are of one part.
+/// The segments, largest first. A coarse map merges adjacent blocks that have the same colour.
 pub(super) fn segments(layout: &Layout, is_coarse: bool) -> Vec<Segment> {
     let mut parts = layout.parts.iter().copied();
     let mut segments = Vec::new();

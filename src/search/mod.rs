@@ -91,7 +91,7 @@ struct Search<'a> {
     question: &'a Question,
     /// How many choices the budget allows.
     most_choices: usize,
-    /// The placements and timings for each.
+    /// How many trials each choice gets.
     trials: usize,
     done: AtomicUsize,
     progress: &'a (dyn Fn(usize, usize) + Sync),
@@ -198,8 +198,8 @@ impl<'a> Search<'a> {
     }
 }
 
-/// Searches in parallel, and returns the devices, worst first. `progress` hears how many
-/// candidates are done, and of at most how many.
+/// Searches in parallel, and returns the devices, worst first. `progress` gets the number of
+/// candidates that are done, and the most that there will be.
 pub(crate) fn search(
     runs: &[Run<'_>],
     question: &Question,

@@ -1,28 +1,23 @@
 //! The settings strings that are worth trying.
 
-use vramsim_core::{Backend, Settings, TorchVersion};
+use vramsim_core::{Backend, Key, Settings, TorchVersion};
 
 use crate::Question;
 use crate::job::{AllocatorKind, Run, items_of, key_of};
 
-/// The keys that the search sets. Any other recorded key is carried over as it is.
-const TUNED: [&str; 10] = [
-    "backend",
-    "expandable_segments",
-    "max_split_size_mb",
-    "max_non_split_rounding_mb",
-    "roundup_power2_divisions",
-    "garbage_collection_threshold",
-    "large_segment_size_mb",
-    "slack_fraction",
-    "page_size_mb",
-    "guard_blocks",
-];
 pub(super) const EXPANDABLE: &str = "expandable_segments:True";
 pub(super) const COMPACT: &str = "backend:compact";
 const NATIVE: &str = "backend:native";
 
-/// A candidate: the tuned items, in the order of [`TUNED`].
+/// The keys that the search sets: the back end, and those that only some back ends use. Any other
+/// recorded key is carried over as it is.
+fn tuned_keys() -> impl Iterator<Item = &'static str> {
+    let is_specific =
+        |key: &Key| !key.backends.is_empty() && !key.backends.contains(&Backend::CudaMallocAsync);
+    Key::ALL.iter().filter(move |key| key.name == "backend" || is_specific(key)).map(|key| key.name)
+}
+
+/// A candidate: the items of a settings string that have [`tuned_keys`], in that order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Choice(Vec<String>);
 
@@ -41,7 +36,7 @@ impl Choice {
     /// Both, with the other's value where they share a key.
     pub fn and(&self, other: &Self) -> Self {
         let last = |key| other.0.iter().rev().chain(&self.0).find(|item| key_of(item) == key);
-        Self(TUNED.into_iter().filter_map(last).cloned().collect())
+        Self(tuned_keys().filter_map(last).cloned().collect())
     }
 
     pub fn keys(&self) -> impl ExactSizeIterator<Item = &str> {
@@ -55,7 +50,8 @@ impl Choice {
 
     /// The whole string for a run.
     pub fn conf_for(&self, run: &Run<'_>) -> String {
-        let kept = items_of(&run.conf).into_iter().filter(|item| !TUNED.contains(&key_of(item)));
+        let mut kept = items_of(&run.conf);
+        kept.retain(|item| tuned_keys().all(|key| key != key_of(item)));
         // `vramsim.install()` takes `compact` unless it is told otherwise.
         let needs_backend = run.allocator != AllocatorKind::Pytorch && self.combines();
         let backend = needs_backend.then(|| NATIVE.to_owned());
@@ -87,29 +83,16 @@ pub(super) fn of_compact() -> Vec<Choice> {
 
 /// Single changes from no settings, the likeliest to help first.
 pub(super) fn singles(has_limit: bool, version: Option<TorchVersion>) -> Vec<Choice> {
-    let collection = |share| has_limit.then(|| format!("garbage_collection_threshold:{share}"));
-    // PyTorch's own snapshots do not name their release, and an older one aborts on this key.
-    let is_new = version.is_some_and(|version| version >= TorchVersion::new(2, 11));
-    let segment = |mib| is_new.then(|| format!("large_segment_size_mb:{mib}"));
-    let split = |mib| Some(format!("max_split_size_mb:{mib}"));
-    let round = |divisions| Some(format!("roundup_power2_divisions:{divisions}"));
-    let items = [
-        Some(EXPANDABLE.to_owned()),
-        split(128),
-        split(512),
-        round(4),
-        Some("backend:cudaMallocAsync".to_owned()),
-        collection(0.8),
-        split(32),
-        round(16),
-        split(256),
-        split(64),
-        round(8),
-        segment(12),
-        collection(0.6),
-        split(1024),
-        round(2),
-        segment(64),
-    ];
-    items.into_iter().flatten().map(|item| Choice::of(&item)).collect()
+    const ITEMS: &str = "expandable_segments:True max_split_size_mb:128 max_split_size_mb:512 \
+        roundup_power2_divisions:4 backend:cudaMallocAsync garbage_collection_threshold:0.8 \
+        max_split_size_mb:32 roundup_power2_divisions:16 max_split_size_mb:256 max_split_size_mb:64 \
+        roundup_power2_divisions:8 large_segment_size_mb:12 garbage_collection_threshold:0.6 \
+        max_split_size_mb:1024 roundup_power2_divisions:2 large_segment_size_mb:64";
+    // PyTorch's own snapshots do not name their release, and a release aborts on a newer key.
+    let version = version.unwrap_or(TorchVersion::new(2, 1));
+    let is_usable = |key: &Key| {
+        key.since <= Some(version) && (has_limit || key.name != "garbage_collection_threshold")
+    };
+    let items = ITEMS.split(' ').filter(|item| Key::named(key_of(item)).is_some_and(is_usable));
+    items.map(Choice::of).collect()
 }

@@ -1,4 +1,4 @@
-//! Reads a stack: whose code each frame is, and which frames tell the most.
+//! Reads a stack: which frames are the user's, a package's or PyTorch's, and which to name.
 
 use vramsim_traces::Frame;
 
@@ -57,11 +57,7 @@ impl<'a> Call<'a> {
     }
 
     fn line(&self) -> Line {
-        Line {
-            filename: self.path.clone(),
-            line: self.frame.line,
-            name: self.frame.name.to_owned(),
-        }
+        Line::new(&self.path, self.frame.line, self.frame.name)
     }
 }
 
@@ -92,7 +88,7 @@ fn classify(path: &str, function: &str) -> (Owner, String) {
 fn autograd_node(frame: &Frame<'_>) -> Option<Line> {
     let function = frame.name.split('(').next()?.strip_suffix("::apply")?;
     let node = function.strip_prefix("torch::autograd::generated::")?;
-    Some(Line { filename: String::new(), line: 0, name: node.to_owned() })
+    Some(Line::new("", 0, node))
 }
 
 /// `frames` come innermost first.

@@ -6,14 +6,15 @@ mod labels;
 use std::collections::HashMap;
 use std::fmt;
 
+use derive_more::Display;
 pub(crate) use labels::Labels;
 use serde::Serialize;
 use vramsim_core::{Action, DeviceId, Tag};
 use vramsim_traces::{Snapshot, TraceEvent};
 
-use crate::Printable;
+use crate::text::Printable;
 
-/// What cuBLAS keeps for each thread and stream: on Hopper and later, and before.
+/// The workspace that PyTorch gives cuBLAS for each thread and stream: from Hopper on, and before.
 pub(crate) const CUBLAS_WORKSPACE_BYTES: [u64; 2] = [32 << 20, (8 << 20) + (128 << 10)];
 
 /// One line of source, or one C++ function.
@@ -29,19 +30,7 @@ pub struct Line {
 }
 
 /// The part of a job that made a block.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    derive_more::Display,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-)]
+#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Phase {
@@ -182,6 +171,12 @@ impl<'a> Sites<'a> {
     }
 }
 
+impl Line {
+    pub(crate) fn new(filename: &str, line: u64, name: &str) -> Self {
+        Self { filename: filename.to_owned(), line, name: name.to_owned() }
+    }
+}
+
 impl Site {
     pub(crate) fn has_lines(&self) -> bool {
         self.user.is_some() || self.library.is_some()
@@ -192,7 +187,7 @@ impl fmt::Display for Line {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let file = self.filename.rsplit(['/', '\\']).next().unwrap_or_default();
         match file {
-            "" => Printable(&self.name).fmt(f),
+            "" => write!(f, "{}", Printable(&self.name)),
             _ => write!(f, "{}:{} {}", Printable(file), self.line, Printable(&self.name)),
         }
     }
@@ -202,9 +197,9 @@ impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (&self.user, &self.library, self.phase) {
             (Some(user), Some(library), _) => write!(f, "{user} > {library}")?,
-            (Some(line), None, _) => line.fmt(f)?,
+            (Some(line), None, _) => write!(f, "{line}")?,
             (None, Some(line), phase) => write!(f, "{phase} > {line}")?,
-            (None, None, phase) => phase.fmt(f)?,
+            (None, None, phase) => write!(f, "{phase}")?,
         }
         f.write_str(if self.probable_workspace { ", probably a workspace" } else { "" })
     }

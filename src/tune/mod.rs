@@ -4,12 +4,11 @@ mod render;
 
 use serde::Serialize;
 
-pub use crate::Question;
+use crate::Question;
 use crate::advice::{self, Advice};
 use crate::caveat::Caveat;
 use crate::job::{JobError, Remark, Run, remarks};
 pub use crate::search::{Candidate, DeviceReport};
-pub use crate::shell::{Shell, UnknownShell};
 
 /// The answer of `vramsim tune`.
 #[derive(Clone, Debug, Serialize)]
@@ -30,7 +29,7 @@ pub struct Report {
 }
 
 impl Report {
-    /// Searches in parallel. `progress` hears how many candidates are done, and of at most how many.
+    /// Searches in parallel. `progress` gets the number of candidates done, and the most there will be.
     pub fn new(
         runs: &[Run<'_>],
         question: &Question,

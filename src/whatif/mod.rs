@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use vramsim_traces::Snapshot;
 
-pub use crate::Question;
+use crate::Question;
 use crate::advice::{self, Advice};
 use crate::caveat::{self, Caveat};
 use crate::experiment::{DRIVER_POOL_ERROR, Experiment};
@@ -18,7 +18,7 @@ use crate::job::{
 };
 use crate::text::Mebibytes;
 
-/// The most placements and timings that are tried.
+/// The most trials, each with its own driver addresses and stream timing.
 const MOST_TRIALS: usize = 25;
 /// Long recordings get fewer, so that all of them take about this many steps.
 const STEP_BUDGET: usize = 8_000_000;
@@ -176,7 +176,7 @@ impl DeviceReport {
         let least_trials = trials_for(run).min(5);
         Ok(Self {
             place: run.place.clone(),
-            conf: question.conf.clone().unwrap_or_else(|| run.conf.clone()),
+            conf: experiment.conf.clone(),
             size: experiment.size,
             fits,
             borderline: outcomes.is_borderline(),

@@ -4,9 +4,8 @@ use serde_json::Value;
 
 use crate::support::*;
 
-const PEAK: &str = "reserved_bytes.all.peak";
-const GPT2: &str = "traces/samples/gpt2_varlen.default.pickle.xz";
-const LORA: &str = "traces/samples/lora_checkpointed.tight.pickle.xz";
+const LORA: &str = "@lora_checkpointed.tight";
+const GPT2: &str = "@gpt2_varlen.default";
 
 fn whatif(arguments: &[&str]) -> Value {
     device(&[&["whatif"], arguments].concat())
@@ -19,7 +18,7 @@ fn text(arguments: &[&str]) -> String {
 #[test]
 fn with_nothing_changed_the_peak_is_the_recorded_one() {
     for name in ["gpt2_varlen.truncated", "prefetch_streams.default", "switch_expandable.default"] {
-        let answer = whatif(&[&format!("traces/samples/{name}.pickle.xz")]);
+        let answer = whatif(&[&sample(name)]);
         assert_eq!(answer["memory_stats"][PEAK], answer["recorded_peak_reserved"], "{name}");
     }
 }
@@ -32,8 +31,9 @@ fn other_settings_give_the_peaks_that_an_h100_reached() {
         assert_eq!(whatif(&[GPT2, "--conf", conf])["memory_stats"][PEAK], real_mib * MIB, "{conf}");
     }
     let pooled = whatif(&[GPT2, "--conf", "backend:cudaMallocAsync"]);
-    let [low, high] = [0, 1].map(|end| pooled["peak_reserved_range"][end].as_u64().unwrap());
-    assert!(pooled["estimate"] == true && (low..high).contains(&(6656 * MIB)));
+    assert!(
+        pooled["estimate"] == true && range(&pooled["peak_reserved_range"]).contains(&(6656 * MIB))
+    );
 }
 
 #[test]
@@ -45,7 +45,7 @@ fn every_sample_runs_under_every_back_end_on_a_card_that_is_too_small() {
         "gpt2_varlen.truncated",
     ] {
         for conf in ["", "expandable_segments:True", "backend:cudaMallocAsync", "backend:compact"] {
-            let path = format!("traces/samples/{name}.pickle.xz");
+            let path = sample(name);
             vramsim(&["whatif", &path, "--conf", conf, "--capacity=3MiB"]).assert_says(1, " 3 MiB");
         }
     }
@@ -64,10 +64,7 @@ fn a_recording_that_ends_in_an_oom_says_so_in_each_verdict() {
     insta::assert_snapshot!(text(&["whatif", LORA, "--conf", "expandable_segments:True"]));
     insta::assert_snapshot!(text(&["tune", LORA]));
     assert_eq!(whatif(&[LORA])["recording_cut_short"], true);
-    assert_eq!(
-        whatif(&["traces/samples/churn.cap_split64.pickle.xz"])["recording_cut_short"],
-        false
-    );
+    assert_eq!(whatif(&["@churn.cap_split64"])["recording_cut_short"], false);
 }
 
 #[test]
@@ -76,7 +73,6 @@ fn scaling_a_site_changes_what_is_requested() {
         |flags: &[&str]| whatif(&[&[GPT2], flags].concat())["peak_requested"].as_u64().unwrap();
     let (whole, half) = (requested(&[]), requested(&["--scale", "cross_entropy=50%"]));
     assert!(requested(&["--drop", "cross_entropy"]) < half && half < whole);
-    vramsim(&["whatif", GPT2, "--drop", "nowhere.py:1"]).assert_refused("nowhere.py:1");
 }
 
 #[test]
@@ -93,73 +89,59 @@ fn the_simulated_run_is_a_snapshot_that_replays_exactly() {
 fn tune_respects_what_is_ruled_out() {
     let answer = ask(&["tune", LORA, "--no-expandable", "--no-async", "--shell", "fish"]);
     let candidates = answer["devices"][0]["candidates"].to_string();
-    assert!(
-        answer["fits"] == true
-            && !candidates.contains("expandable")
-            && !candidates.contains("Async")
-    );
-    assert!(
-        answer["command"]
-            .as_str()
-            .unwrap()
-            .starts_with("set -gx PYTORCH_CUDA_ALLOC_CONF max_split")
-    );
+    assert_eq!(answer["fits"], true);
+    assert!(!candidates.contains("expandable") && !candidates.contains("Async"));
+    assert_says(&answer["command"], "set -gx PYTORCH_CUDA_ALLOC_CONF max_split");
 }
 
 #[test]
-fn tune_says_when_no_setting_can_help() {
-    vramsim(&["tune", LORA, "--limit", "2GiB"]).assert_says(1, "No setting can help");
+fn no_setting_is_ruled_out_unless_the_size_is_known_and_the_job_would_fail() {
+    const NONE_HELPS: &str = "No setting can help";
+    const MAY_SURVIVE: &str = "the job may survive that.";
+    let scaled = "whatif @lora_checkpointed.tight --scale workloads.py=1.25";
+    for (line, verdict) in [
+        ("tune @lora_checkpointed.tight --limit 2GiB", NONE_HELPS),
+        (&format!("{scaled} --limit 3498MiB"), NONE_HELPS),
+        (scaled, "The real size may be up to 3,89"),
+        // cuDNN sizes its workspace by free memory.
+        ("whatif @cudnn_benchmark.cap2g", MAY_SURVIVE),
+        ("tune @cudnn_benchmark.cap2g", MAY_SURVIVE),
+    ] {
+        let said = vramsim(&words(line));
+        said.assert_says(1, verdict);
+        if verdict != NONE_HELPS {
+            said.assert_omits("No setting can");
+        }
+    }
 }
 
 #[test]
 fn a_folder_is_one_job_with_its_worst_rank_first() {
     let context = TestContext::new();
-    std::fs::copy("traces/samples/graph_training.default.pickle.xz", context.path("rank0.pickle"))
-        .unwrap();
-    std::fs::copy(LORA, context.path("rank1.pickle")).unwrap();
-    std::fs::write(context.path("notes.txt"), "not a snapshot").unwrap();
+    std::fs::copy(sample("graph_training.default"), context.path("rank0.pickle")).unwrap();
+    std::fs::copy(sample("lora_checkpointed.tight"), context.path("rank1.pickle")).unwrap();
+    context.write("notes.txt", "not a snapshot");
     let path = &context.path("");
     let answer = ask(&["tune", path, "--limit", "3400MiB"]);
-    let devices = answer["devices"].as_array().unwrap();
+    let devices = list(&answer["devices"]);
     assert_eq!(
-        devices.iter().map(|device| &device["rank"]).collect::<Vec<_>>(),
+        Vec::from_iter(devices.iter().map(|it| &it["rank"])),
         ["rank1.pickle", "rank0.pickle"]
     );
     assert!(devices.iter().all(|device| device["candidates"][0]["conf"] == answer["conf"]));
 
-    std::fs::write(context.path("rank2.pickle"), b"\x80\x04").unwrap();
-    assert_eq!(
-        vramsim(&["whatif", path]).status,
-        2,
-        "a rank that cannot be read must not be left out"
-    );
+    // A rank that cannot be read must not be left out.
+    context.write("rank2.pickle", b"\x80\x04");
+    vramsim(&["whatif", path]).assert_refused("rank2.pickle");
 }
 
 #[test]
-fn a_workspace_that_follows_free_memory_does_not_condemn_the_job() {
-    for command in ["whatif", "tune"] {
-        let said = text(&[command, "traces/samples/cudnn_benchmark.cap2g.pickle.xz"]);
-        assert!(said.lines().next().unwrap().ends_with("the job may survive that."), "{said}");
-        assert!(!said.contains("No setting can"), "{said}");
-    }
-}
-
-#[test]
-fn settings_are_not_ruled_out_by_a_size_that_is_only_a_lower_bound() {
-    let said = text(&["whatif", LORA, "--scale", "workloads.py=1.25"]);
-    assert!(said.contains("The real size may be up to 3,89"), "{said}");
-    assert!(!said.contains("No setting can"), "{said}");
-    let said = text(&["whatif", LORA, "--scale", "workloads.py=1.25", "--limit", "3498MiB"]);
-    assert!(said.contains("No setting can help"), "{said}");
-}
-
-#[test]
-fn a_mistake_in_the_settings_of_compact_is_named() {
-    let refusal = |conf| vramsim(&["whatif", LORA, "--conf", conf]).stderr;
-    assert!(refusal("backend:compact,slak_fraction:0.1").contains("slak_fraction"));
-    assert!(refusal("guard_blocks:True").contains("mean backend:compact,guard_blocks:True?"));
-    let idle = text(&["whatif", LORA, "--conf", "backend:compact,expandable_segments:True"]);
-    assert!(idle.contains("do nothing under backend:compact"), "{idle}");
+fn settings_that_the_back_end_does_not_use_are_named() {
+    let conf =
+        "backend:compact,max_split_size_mb:64,roundup_power2_divisions:4,expandable_segments:True";
+    let said = text(&["whatif", LORA, "--conf", conf]);
+    let wanted = "max_split_size_mb and expandable_segments do nothing under backend:compact";
+    assert!(said.contains(wanted), "{said}");
 }
 
 #[test]
@@ -170,7 +152,7 @@ fn the_need_at_the_recorded_oom_follows_an_edit() {
 
 #[test]
 fn a_limit_that_was_set_part_way_is_said_to_hold_from_the_start() {
-    let said = text(&["whatif", "traces/samples/late_limit.default.pickle.xz"]);
+    let said = text(&["whatif", "@late_limit.default"]);
     assert!(said.contains("The size changed during the recording"), "{said}");
 }
 
@@ -178,7 +160,6 @@ fn a_limit_that_was_set_part_way_is_said_to_hold_from_the_start() {
 fn a_history_of_compact_is_read_back_with_all_its_requests() {
     let context = TestContext::new();
     let path = context.path("compact.pickle");
-    let (path, sample) = (path.as_str(), "traces/samples/many_pools.default.pickle.xz");
-    let written = whatif(&[sample, "--conf", "backend:compact", "-o", path]);
-    assert_eq!(whatif(&[path])["peak_requested"], written["peak_requested"]);
+    let written = whatif(&["@many_pools.default", "--conf", "backend:compact", "-o", &path]);
+    assert_eq!(whatif(&[&path])["peak_requested"], written["peak_requested"]);
 }

@@ -10,6 +10,9 @@ use vramsim_traces::Snapshot;
 
 pub const VRAMSIM: &str = env!("CARGO_BIN_EXE_vramsim");
 pub const MIB: u64 = 1 << 20;
+pub const PEAK: &str = "reserved_bytes.all.peak";
+/// A sample that ends in an OOM from fragmentation, under a limit of 3,826 MiB.
+pub const LORA: &str = "lora_checkpointed.tight";
 
 /// A folder for one test's files, which is removed with it.
 pub struct TestContext(TempDir);
@@ -43,9 +46,9 @@ impl TestContext {
         self.write_snapshot(&snapshot)
     }
 
-    /// Runs a line, split at its spaces, in this folder.
+    /// Runs a line in this folder.
     pub fn run(&self, line: &str) -> Outcome {
-        run(command(&line.split(' ').collect::<Vec<_>>()).current_dir(&self.0), b"")
+        run(command(&words(line)).current_dir(&self.0), b"")
     }
 }
 
@@ -75,6 +78,11 @@ impl Outcome {
     }
 
     #[track_caller]
+    pub fn assert_omits(&self, unwanted: &str) {
+        assert!(!self.stdout.contains(unwanted), "{unwanted}\nis in {self:#?}");
+    }
+
+    #[track_caller]
     pub fn json_with(&self, status: i32) -> Value {
         assert_eq!(self.status, status, "{}{}", self.stdout, self.stderr);
         serde_json::from_str(&self.stdout).unwrap()
@@ -86,10 +94,21 @@ impl Outcome {
     }
 }
 
+/// A command line, split at its spaces.
+pub fn words(line: &str) -> Vec<&str> {
+    line.split(' ').collect()
+}
+
 /// The command, in the repository's root, under bash and with no GPU.
+///
+/// In an argument, `@NAME` stands for the path of that sample.
 pub fn command(arguments: &[&str]) -> Command {
+    let expand = |word: &&str| match word.split_once('@') {
+        Some((flag, name)) if !word.contains('/') => flag.to_owned() + &sample(name),
+        _ => word.to_string(),
+    };
     let mut command = Command::new(VRAMSIM);
-    command.args(arguments).current_dir(env!("CARGO_MANIFEST_DIR"));
+    command.args(arguments.iter().map(expand)).current_dir(env!("CARGO_MANIFEST_DIR"));
     command.env("SHELL", "/bin/bash").env("CUDA_VISIBLE_DEVICES", "");
     command
 }
@@ -138,16 +157,42 @@ pub fn read_sample(name: &str) -> Snapshot {
     vramsim_traces::read_path(sample(name), |_| {}).unwrap()
 }
 
+/// What PyTorch itself reported of the sample's run.
+pub fn facts_of(name: &str) -> Value {
+    serde_json::from_slice(&fs::read(sample(name).replace("pickle.xz", "json")).unwrap()).unwrap()
+}
+
 /// The error that the sample's run ended with.
 pub fn error_of(name: &str) -> String {
-    let facts = fs::read(sample(name).replace("pickle.xz", "json")).unwrap();
-    serde_json::from_slice::<Value>(&facts).unwrap()["oom"].as_str().unwrap().to_owned()
+    facts_of(name)["oom"].as_str().unwrap().to_owned()
 }
+
+#[track_caller]
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap()
+}
+
+/// A list of two numbers, as a range.
+#[track_caller]
+pub fn range(ends: &Value) -> std::ops::RangeInclusive<u64> {
+    ends[0].as_u64().unwrap()..=ends[1].as_u64().unwrap()
+}
+
+/// Checks some of a JSON value. Each key is a path into it, such as `ooms/0/cause`.
+macro_rules! assert_has {
+    ($value:expr, $expected:tt) => {
+        let value = &$value;
+        for (path, expected) in serde_json::json!($expected).as_object().unwrap() {
+            assert_eq!(value.pointer(&format!("/{path}")), Some(expected), "{path}");
+        }
+    };
+}
+pub(crate) use assert_has;
 
 /// The `kind` of each caveat or piece of advice in a list.
 #[track_caller]
-pub fn kinds(list: &Value) -> Vec<&str> {
-    list.as_array().unwrap().iter().map(|item| item["kind"].as_str().unwrap()).collect()
+pub fn kinds(items: &Value) -> Vec<&str> {
+    list(items).iter().map(|item| item["kind"].as_str().unwrap()).collect()
 }
 
 #[track_caller]

@@ -68,7 +68,7 @@ pub(super) fn rank(prefix: &str) -> Option<u32> {
     RANK.captures(prefix)?.iter().skip(1).flatten().next()?.as_str().parse().ok()
 }
 
-/// Only the characters that messages are told apart by.
+/// The text without blanks, and without any punctuation that the messages do not depend on.
 pub(super) fn squeezed(text: &str) -> impl Iterator<Item = char> {
     text.chars()
         .filter(|c| c.is_ascii_alphanumeric() || matches!(c, '.' | ',' | ';' | ':' | '(' | ')'))

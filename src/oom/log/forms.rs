@@ -2,14 +2,13 @@
 
 use std::ops::Range;
 
+use super::sizes::{Text, leading_size};
 use super::{Form, ours};
 use crate::caveat::Caveat;
 use crate::oom::{Figures, Oom};
 
 /// Room for a list of a hundred processes.
 pub(super) const LONGEST_BYTES: usize = 6000;
-/// PyTorch prints the largest 64-bit number, 17179869184.00 GiB, for a size that it does not know.
-const UNKNOWN_BYTES: u64 = 1 << 62;
 /// How far apart two phrases of one message's opening can be.
 const OPENING_BYTES: usize = 160;
 
@@ -187,64 +186,4 @@ fn native(text: Text<'_>, notes: &mut Vec<Caveat>) -> Figures {
     figures.outside_pytorch = own.map(|own| own.saturating_sub(reserved));
     figures.other_processes = own.map(|own| total.saturating_sub(free + own));
     figures
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Text<'a>(pub &'a str);
-
-impl Text<'_> {
-    pub fn after(self, phrase: &str) -> Option<u64> {
-        Some(leading_size(self.0.split_once(phrase)?.1)?.0)
-    }
-
-    pub fn before(self, phrase: &str) -> Option<u64> {
-        self.all_before(phrase).next()
-    }
-
-    fn all_before(self, phrase: &str) -> impl Iterator<Item = u64> {
-        self.0.match_indices(phrase).filter_map(move |(at, _)| {
-            let (unit, _) = UNITS.iter().find(|(unit, _)| self.0[..at].ends_with(unit))?;
-            let start = self.0[..at - unit.len()].trim_end_matches(is_numeric).len();
-            Some(leading_size(self.0[start..at].trim_start_matches(['.', ',']))?.0)
-        })
-    }
-
-    fn number_after(self, phrase: &str) -> Option<u64> {
-        let rest = self.0.split_once(phrase)?.1;
-        let digits = rest.split(|c: char| !c.is_ascii_digit()).next()?;
-        digits.parse().ok().filter(|&number| number < UNKNOWN_BYTES)
-    }
-}
-
-const UNITS: [(&str, u32); 9] = [
-    ("bytes", 0),
-    ("kib", 10),
-    ("mib", 20),
-    ("gib", 30),
-    ("tib", 40),
-    ("kb", 10),
-    ("mb", 20),
-    ("gb", 30),
-    ("tb", 40),
-];
-
-fn is_numeric(character: char) -> bool {
-    character.is_ascii_digit() || matches!(character, '.' | ',')
-}
-
-/// The size that the text begins with, and the rest.
-fn leading_size(text: &str) -> Option<(u64, &str)> {
-    let rest = text.trim_start_matches(is_numeric);
-    let &(unit, shift) = UNITS.iter().find(|(unit, _)| rest.starts_with(unit))?;
-    let number = &text[..text.len() - rest.len()];
-    // PyTorch prints two decimals in the process's locale, so three digits are thousands.
-    let (whole, decimals) = match number.rsplit_once(['.', ',']) {
-        Some((whole, decimals)) if decimals.len() != 3 || !number.contains(',') => {
-            (whole, decimals)
-        }
-        _ => (number, ""),
-    };
-    let value: f64 = format!("{}.{decimals}", whole.replace(['.', ','], "")).parse().ok()?;
-    let bytes = (value * (1u64 << shift) as f64).round() as u64;
-    (bytes < UNKNOWN_BYTES).then_some((bytes, &rest[unit.len()..]))
 }

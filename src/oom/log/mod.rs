@@ -6,6 +6,7 @@
 mod clean;
 mod forms;
 mod ours;
+mod sizes;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::Read;

@@ -1,6 +1,6 @@
 //! The message of vramsim's own allocator: alone, or after PyTorch's words under `install()`.
 
-use super::forms::Text;
+use super::sizes::Text;
 use crate::explain::run::Breakdown;
 use crate::job::AllocatorKind;
 use crate::oom::Figures;

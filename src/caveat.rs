@@ -2,9 +2,9 @@
 
 use derive_more::Display;
 use serde::Serialize;
+use vramsim_core::Bytes;
 
 use crate::text::{Mebibytes, counted, grouped};
-use vramsim_core::Bytes;
 
 /// A reason to trust an answer less, or to read it more narrowly.
 #[derive(Clone, Debug, Display, PartialEq, Serialize)]
@@ -112,9 +112,10 @@ pub enum Caveat {
 
     // About the settings that were tried.
     #[display(
-        "expandable_segments and garbage_collection_threshold do nothing under backend:compact."
+        "{} {} nothing under backend:{backend}.",
+        keys.join(" and "), if keys.len() == 1 { "does" } else { "do" }
     )]
-    IgnoredUnderCompact,
+    UnusedSettings { keys: Vec<&'static str>, backend: &'static str },
     #[display("garbage_collection_threshold does nothing without a memory fraction (--limit).")]
     CollectionNeedsLimit,
     #[display(
@@ -172,7 +173,7 @@ pub(crate) fn that_hold(all: impl IntoIterator<Item = (bool, Caveat)>) -> Vec<Ca
     all.into_iter().filter_map(|(holds, caveat)| holds.then_some(caveat)).collect()
 }
 
-/// Serialises the keys that are lists of sentences, which leave the verdict's caveats out.
+/// Serialises caveats as a list of their sentences, without those that qualify the verdict.
 pub(crate) fn sentences<S: serde::Serializer>(all: &[Caveat], to: S) -> Result<S::Ok, S::Error> {
     to.collect_seq(all.iter().filter(|it| !it.qualifies_verdict()).map(Caveat::to_string))
 }
