@@ -1,5 +1,5 @@
-//! Whether `benches/advice_on_gpu.py` notices a wrong prediction. The predictions themselves can be
-//! checked only by running it on a GPU.
+//! Whether `benches/advice_on_gpu.py` notices a wrong prediction. `tests/support/fake_gpu.py` stands
+//! in for the GPU, and works out what fits by its own arithmetic.
 
 use std::process::Command;
 
@@ -36,5 +36,5 @@ fn the_python_script_reports_a_gpu_with_less_or_more_memory_than_predicted() {
 fn the_python_script_takes_a_crash_as_confirming_nothing() {
     let outcome = script("python3 -c 1/0");
     outcome.assert_says(1, "ZeroDivisionError");
-    assert!(!outcome.stdout.contains("held"), "{}", outcome.stdout);
+    outcome.assert_omits("held");
 }

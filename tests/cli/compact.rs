@@ -11,7 +11,6 @@ use crate::support::*;
 const COMPACT: &str = "backend:compact";
 const GUARD: &str = "backend:compact,guard_blocks:True";
 const LIMIT: u64 = 1024 * MIB;
-const PEAK: &str = "reserved_bytes.all.peak";
 
 /// Writes a snapshot as PyTorch would under `install()`: its own settings, and no pool on events.
 fn write_as_installed(context: &TestContext, mut snapshot: Snapshot, conf: &str) -> String {
@@ -65,17 +64,12 @@ fn a_failure_under_compact_has_the_allocators_own_breakdown() {
         let context = TestContext::new();
         let file = write_as_installed(&context, snapshot, COMPACT);
         let answer = explain(&[&file, &message(COMPACT, &error)]);
-        let [oom] = &answer["ooms"].as_array().unwrap()[..] else { panic!("{answer}") };
-        let (moment, told) = (&oom["moment"], error.breakdown);
-        assert_eq!(
-            (&oom["cause"], &oom["allocator"]),
-            (&"fragmentation".into(), &"compact".into())
-        );
-        assert_eq!((&moment["exact"], &oom["limit"]), (&true.into(), &LIMIT.into()));
-        assert_eq!(moment["breakdown"]["reserved"], reserved_bytes);
-        assert_eq!(moment["breakdown"]["live"], told.allocated_bytes);
-        assert_eq!(moment["breakdown"]["pinned"], told.fragmented_bytes);
-        assert_eq!(moment["largest_free"], told.largest_fragment_bytes);
+        let ([oom], told) = (list(&answer["ooms"]), error.breakdown) else { panic!("{answer}") };
+        assert_has!(oom, {"cause": "fragmentation", "allocator": "compact", "limit": LIMIT});
+        assert_has!(oom["moment"], {"exact": true, "largest_free": told.largest_fragment_bytes});
+        assert_has!(oom["moment"]["breakdown"], {
+            "reserved": reserved_bytes, "live": told.allocated_bytes, "pinned": told.fragmented_bytes,
+        });
         assert_no_pytorch_settings(&answer);
     }
 }
@@ -100,8 +94,7 @@ fn our_native_back_end_replays_exactly_and_is_tuned_through_its_own_variable() {
     let (snapshot, ..) = failed_job("backend:native", 2 * MIB, usize::MAX);
     let context = TestContext::new();
     let file = write_as_installed(&context, snapshot, "backend:native");
-    let replay = device(&["replay", &file]);
-    assert_eq!((&replay["compared"], &replay["exact"]), (&true.into(), &true.into()));
+    assert_has!(device(&["replay", &file]), {"compared": true, "exact": true});
     let tuned = vramsim(&["tune", "--json", &file, "--limit", "2GiB"]).json();
     assert_says(&tuned["command"], "export VRAMSIM_ALLOC_CONF=backend:");
     let tried = tuned["devices"][0]["candidates"].to_string();
@@ -116,8 +109,8 @@ fn the_message_alone_gives_its_breakdown_however_it_is_saved() {
     let wrapped: Vec<_> = whole.as_bytes().chunks(61).collect();
     for log in [whole.as_bytes(), &wrapped.join(&b'\n'), error.to_string().as_bytes()] {
         let answer = piped(&["explain", "--json", "-"], log).json();
-        let [oom] = &answer["ooms"].as_array().unwrap()[..] else { panic!("{answer}") };
-        assert_eq!((&oom["cause"], &oom["limit"]), (&"fragmentation".into(), &LIMIT.into()));
+        let [oom] = list(&answer["ooms"]) else { panic!("{answer}") };
+        assert_has!(oom, {"cause": "fragmentation", "limit": LIMIT});
         assert_eq!(oom["breakdown"]["pinned"], error.breakdown.fragmented_bytes);
         assert_says(&answer["verdict"], "in pieces of at most");
         assert_no_pytorch_settings(&answer);
@@ -147,10 +140,8 @@ fn real_jobs_are_run_again_from_their_requests() {
         let peak = first["memory_stats"][PEAK].as_u64().unwrap();
         let again = device(&["whatif", &file]);
         assert_eq!(again["recorded_peak_reserved"], peak, "{name}");
-        assert!(
-            again["memory_stats"][PEAK].as_u64().unwrap().abs_diff(peak) <= peak / 100,
-            "{name}"
-        );
+        let error = again["memory_stats"][PEAK].as_u64().unwrap().abs_diff(peak);
+        assert!(error <= peak / 100, "{name}");
         assert_eq!(again["caveats"].to_string().contains("workspace"), name.starts_with("cudnn"));
     }
 }
@@ -159,22 +150,20 @@ fn real_jobs_are_run_again_from_their_requests() {
 fn every_command_answers_for_a_job_on_compact() {
     let context = TestContext::new();
     let (file, _) = on_compact(&context, "bert_mlm.t4_batch2", COMPACT);
-    let replay = vramsim(&["replay", &file]);
-    assert!(replay.status == 0 && replay.stdout.contains("not compared"), "{}", replay.stdout);
+    vramsim(&["replay", &file]).assert_says(0, "not compared");
     let answer = explain(&[&file]);
     assert_eq!(answer["devices"][0]["peak"]["exact"], true);
     assert_says(&answer["next"][0], "Keep the settings");
     assert_no_pytorch_settings(&answer);
-    let batch = format!("2={file}");
-    let fit = vramsim(&["fit", "--json", "--batch", &batch, "--limit", "15109MiB"]).json();
+    let fit = ask(&["fit", &format!("--batch=2={file}"), "--limit", "15109MiB"]);
     assert!(fit["max_batch"].as_u64() >= Some(16), "{fit}");
     let page = context.path("report.html");
     assert_eq!(vramsim(&["report", &file, "-o", &page]).status, 0);
     assert!(!std::fs::read_to_string(page).unwrap().contains("had diverged"));
     let native = device(&["whatif", &file, "--conf", ""]);
     let recorded = device(&["replay", &sample("bert_mlm.t4_batch2")]);
-    let [low, high] = [0, 1].map(|end| native["peak_reserved_range"][end].as_u64());
-    assert!((low..=high).contains(&recorded["memory_stats"][PEAK].as_u64()), "{native}");
+    let real_peak = recorded["memory_stats"][PEAK].as_u64().unwrap();
+    assert!(range(&native["peak_reserved_range"]).contains(&real_peak), "{native}");
 }
 
 #[test]
@@ -186,12 +175,10 @@ fn a_history_that_contradicts_itself_is_refused_whichever_event_is_lost() {
         let mut snapshot = whole.clone();
         snapshot.histories[0].remove(lost);
         let outcome = vramsim(&["replay", &write_as_installed(&context, snapshot, COMPACT)]);
-        assert!(
-            outcome.status == 0 || outcome.stderr.contains("inconsistent"),
-            "{}",
-            outcome.stderr
-        );
-        refused += usize::from(outcome.status == 2);
+        if outcome.status != 0 {
+            outcome.assert_refused("inconsistent");
+            refused += 1;
+        }
     }
     assert!(refused > 0);
 }

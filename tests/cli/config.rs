@@ -39,11 +39,8 @@ fn a_whole_line_is_judged_by_the_value_that_it_sets() {
         "  PYTORCH_CUDA_ALLOC_CONF: \"expandable_segments:True\"\r\n",
     ] {
         let report = judge(line, "2.11");
-        assert_eq!(
-            (report.problem, report.corrected.as_deref()),
-            (None, Some(EXPANDABLE)),
-            "{line}"
-        );
+        assert_eq!(report.problem, None, "{line}");
+        assert_eq!(report.corrected.as_deref(), Some(EXPANDABLE), "{line}");
     }
 }
 

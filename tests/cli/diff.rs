@@ -72,9 +72,8 @@ fn the_totals_are_the_statistics_that_pytorch_reported() {
 #[test]
 fn no_site_is_blamed_when_one_recording_has_no_stacks() {
     let report = compare(sample("bert_mlm.t4_batch2"), sample("gpt2_varlen.default"));
-    assert!(
-        report.sites.is_empty() && report.to_string().contains("first recording has no stacks")
-    );
+    assert!(report.sites.is_empty());
+    assert!(report.to_string().contains("first recording has no stacks"));
 }
 
 #[test]

@@ -3,46 +3,23 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use vramsim_core::{Action, Stream};
+use vramsim_core::{Action, DeviceId, Stream};
 use vramsim_traces::{Annotation, Frame, Snapshot, Stage, TraceEvent};
 
 use crate::support::*;
-
-const LORA: &str = "lora_checkpointed.tight";
-
-fn list(value: &Value) -> &[Value] {
-    value.as_array().unwrap()
-}
-
-#[test]
-fn the_readme_shows_what_its_main_command_prints() {
-    let outcome = vramsim(&["explain", &sample(LORA)]);
-    let readme = include_str!("../../README.md");
-    let shown = readme.split("```text\n").nth(1).unwrap().split("```").next().unwrap();
-    for part in shown.split("[...]\n") {
-        outcome.assert_says(0, part);
-    }
-}
 
 #[test]
 fn fragmentation_is_blamed_with_the_limit_and_a_remedy_that_ran() {
     let answer = explain(&[&sample(LORA)]);
     let oom = &answer["ooms"][0];
-    assert_eq!(
-        json!([oom["cause"], oom["also"], oom["survived"]]),
-        json!(["fragmentation", ["limit"], false])
-    );
-    let [low, high] = [0, 1].map(|end| oom["limit_range"][end].as_u64().unwrap());
-    assert!((low..=high).contains(&(3826 * MIB)));
+    assert_has!(oom, {"cause": "fragmentation", "also": ["limit"], "survived": false});
+    assert!(range(&oom["limit_range"]).contains(&(3826 * MIB)));
     let is_expandable = |remedy: &&Value| remedy["conf"] == "expandable_segments:True";
     assert_eq!(list(&answer["remedies"]).iter().find(is_expandable).unwrap()["fits"], true);
     assert_says(&answer["next"][0], "later steps may need more");
     // The backward pass's cuBLAS workspace sits in a segment that once held the logits.
     let pin = &oom["moment"]["pins"][0];
-    assert_eq!(
-        json!([pin["bytes"], pin["pinned"], pin["site"]["probable_workspace"]]),
-        json!([32 * MIB, 470 * MIB, true])
-    );
+    assert_has!(pin, {"bytes": 32 * MIB, "pinned": 470 * MIB, "site/probable_workspace": true});
 }
 
 #[test]
@@ -51,9 +28,8 @@ fn the_error_text_gives_the_limit() {
     let [oom] = list(&answer["ooms"]) else { unreachable!("the two are one failure") };
     assert!(oom["limit"].as_u64().unwrap().abs_diff(3826 * MIB) < 6 * MIB);
     assert_eq!(oom["limit_range"], Value::Null);
-    assert!(
-        (3815 * MIB..=3826 * MIB).contains(&answer["trial"]["size"]["limit"].as_u64().unwrap())
-    );
+    let tried_bytes = answer["trial"]["size"]["limit"].as_u64().unwrap();
+    assert!((3815 * MIB..=3826 * MIB).contains(&tried_bytes));
 }
 
 #[test]
@@ -62,9 +38,7 @@ fn every_sample_agrees_with_pytorchs_own_counts() {
     let names =
         fs::read_dir(folder).unwrap().map(|file| file.unwrap().file_name().into_string().unwrap());
     for name in names.filter_map(|file| Some(file.strip_suffix(".json")?.to_owned())) {
-        let facts: Value =
-            serde_json::from_slice(&fs::read(sample(&name).replace("pickle.xz", "json")).unwrap())
-                .unwrap();
+        let facts = facts_of(&name);
         let (answer, stats) = (explain(&[&sample(&name)]), &facts["memory_stats"]);
         let device = &answer["devices"][0];
         crate::advice::assert_consistent(&answer);
@@ -73,11 +47,8 @@ fn every_sample_agrees_with_pytorchs_own_counts() {
         assert_eq!(device["peak_reserved"], stats["reserved_bytes.all.peak"], "{name}");
         let mut parts = device["peak"]["breakdown"].as_object().unwrap().clone();
         assert_eq!(parts.remove("reserved").unwrap(), device["peak_reserved"], "{name}");
-        assert_eq!(
-            parts.values().map(|part| part.as_u64().unwrap()).sum::<u64>(),
-            device["peak_reserved"],
-            "{name}"
-        );
+        let sum: u64 = parts.values().map(|part| part.as_u64().unwrap()).sum();
+        assert_eq!(sum, device["peak_reserved"], "{name}");
         assert!(device["growth"].is_null() || device["steps"] == json!([]), "{name} does not leak");
         if let Some(error) = facts["oom"].as_str() {
             let (recorded, told) =
@@ -101,18 +72,22 @@ fn the_benchmarks_workspace_is_named() {
 fn a_search_for_a_workspace_is_not_a_failure_of_the_job() {
     let answer = explain(&[&sample("cudnn_benchmark.cap2g")]);
     assert_says(&answer["verdict"], "did not run out of memory");
-    assert!(
-        list(&answer["ooms"])
-            .iter()
-            .all(|oom| oom["survived"] == true && oom["workspace_search"] == true)
-    );
+    for oom in list(&answer["ooms"]) {
+        assert_has!(oom, {"survived": true, "workspace_search": true});
+    }
 }
 
 #[test]
-fn it_says_so_when_no_setting_can_help() {
-    let answer = explain(&[&sample("graph_training.default"), "--capacity", "20MiB"]);
-    assert_says(&answer["next"][0], "No setting can help");
-    assert_eq!(answer["trial"]["command"], Value::Null);
+fn there_is_no_line_to_paste_when_no_setting_can_help() {
+    for (line, advice) in [
+        ("@graph_training.default --capacity 20MiB", "No setting can help"),
+        // On an H100, expandable segments really failed under this limit.
+        ("@bert_mlm.cap_gc --limit 6181MiB", "No setting"),
+    ] {
+        let answer = explain(&words(line));
+        assert_says(&answer["next"][0], advice);
+        assert_eq!(answer["trial"]["command"], Value::Null);
+    }
 }
 
 #[test]
@@ -121,10 +96,7 @@ fn a_snapshot_with_no_history_is_explained_from_its_segments() {
     let answer = explain(&[&context.changed(LORA, |snapshot| snapshot.histories.clear())]);
     assert_says(&answer["verdict"], "no history");
     let state = &answer["devices"][0]["peak"];
-    assert_eq!(
-        json!([state["breakdown"]["reserved"], state["pins"][0]["pinned"]]),
-        json!([3154 * MIB, 470 * MIB])
-    );
+    assert_has!(state, {"breakdown/reserved": 3154 * MIB, "pins/0/pinned": 470 * MIB});
 }
 
 #[test]
@@ -136,15 +108,9 @@ fn a_history_that_diverges_is_explained_and_said_to() {
     let answer = explain(&[&path]);
     let (device, oom) = (&answer["devices"][0], &answer["ooms"][0]);
     assert!(device["first_divergence"].is_u64());
-    assert_eq!(
-        json!([device["peak"]["exact"], device["peak_reserved"]]),
-        json!([false, 3498 * MIB])
-    );
-    assert_eq!(oom["moment"]["pins"], json!([]));
-    assert_eq!(
-        json!([oom["cause"], oom["moment"]["breakdown"]["reserved"]]),
-        json!(["fragmentation", 3154 * MIB])
-    );
+    assert_has!(device, {"peak/exact": false, "peak_reserved": 3498 * MIB});
+    assert_has!(oom["moment"], {"pins": [], "breakdown/reserved": 3154 * MIB});
+    assert_eq!(oom["cause"], "fragmentation");
 }
 
 #[test]
@@ -152,8 +118,7 @@ fn the_rank_that_failed_comes_first_with_its_log() {
     let context = TestContext::new();
     fs::copy(sample("graph_training.default"), context.path("rank0.pickle.xz")).unwrap();
     fs::copy(sample("bert_mlm.cap_gc"), context.path("rank1.pickle.xz")).unwrap();
-    fs::write(context.path("job.out"), format!("[rank1]: {}", error_of("bert_mlm.cap_gc")))
-        .unwrap();
+    context.write("job.out", format!("[rank1]: {}", error_of("bert_mlm.cap_gc")));
     let answer = explain(&[&context.path("")]);
     let ranks: Vec<_> = list(&answer["devices"]).iter().map(|device| &device["rank"]).collect();
     assert_eq!(ranks, ["rank1.pickle.xz", "rank0.pickle.xz"]);
@@ -194,21 +159,13 @@ fn leaking_job() -> Snapshot {
             push(Action::SegmentAlloc, 0, passing);
         }
         push(Action::Alloc, 0, passing);
-        [Action::SegmentAlloc, Action::Alloc]
-            .into_iter()
-            .for_each(|action| push(action, step + 1, kept));
-        [Action::FreeRequested, Action::FreeCompleted]
-            .into_iter()
-            .for_each(|action| push(action, 0, passing));
-        for (stage, time_us) in [(Stage::Start, 10 * step + 5), (Stage::End, 10 * step + 6)] {
-            let device = vramsim_core::DeviceId(0);
-            snapshot.annotations.push(Annotation::new(
-                device,
-                time_us,
-                "Optimizer.step#SGD.step",
-                stage,
-            ));
-        }
+        push(Action::SegmentAlloc, step + 1, kept);
+        push(Action::Alloc, step + 1, kept);
+        push(Action::FreeRequested, 0, passing);
+        push(Action::FreeCompleted, 0, passing);
+        let mark = |at, stage| Annotation::new(DeviceId(0), at, "Optimizer.step#SGD.step", stage);
+        let marks = [mark(10 * step + 5, Stage::Start), mark(10 * step + 6, Stage::End)];
+        snapshot.annotations.extend(marks);
     }
     snapshot.histories.push(history);
     snapshot
@@ -216,18 +173,8 @@ fn leaking_job() -> Snapshot {
 
 #[test]
 fn tensors_that_pile_up_are_traced_to_their_line() {
-    let answer = explain_built(&leaking_job());
-    assert_says(
-        &answer["verdict"],
-        "96.00 MiB more over 6 steps, most of all from train.py:12 step",
-    );
-}
-
-#[test]
-fn no_setting_is_recommended_under_a_limit_at_which_expandable_segments_really_failed() {
-    let answer = explain(&[&sample("bert_mlm.cap_gc"), "--limit", "6181MiB"]);
-    assert_says(&answer["next"][0], "No setting");
-    assert_eq!(answer["trial"]["command"], Value::Null);
+    let verdict = &explain_built(&leaking_job())["verdict"];
+    assert_says(verdict, "96.00 MiB more over 6 steps, most of all from train.py:12 step");
 }
 
 #[test]

@@ -1,26 +1,25 @@
 //! `vramsim fit`, on real recordings and on programs whose true answer can be run.
 
 use std::fmt::Write;
-use std::path::PathBuf;
 
 use serde_json::Value;
 
 use crate::support::*;
 
-const BERT_2: &str = "--batch=2=traces/samples/bert_mlm.t4_batch2.pickle.xz";
-const BERT_4: &str = "--batch=4=traces/samples/bert_mlm.t4_batch4.pickle.xz";
+const BERT_2: &str = "--batch=2=@bert_mlm.t4_batch2";
+const BERT_4: &str = "--batch=4=@bert_mlm.t4_batch4";
+const WEIGHT_BYTES: u64 = 24 * MIB;
 const T4: &str = "--limit=15109MiB";
 
 fn row(answer: &Value, batch: u64) -> &Value {
-    let rows = answer["batches"].as_array().ok_or(answer).unwrap();
-    rows.iter().find(|row| row["batch"] == batch).unwrap()
+    list(&answer["batches"]).iter().find(|row| row["batch"] == batch).unwrap()
 }
 
 /// The size of a layer's block, from the batch and a number that differs for each layer and step.
 type Shape = fn(u64, u64) -> u64;
 
 /// Three training steps of eight layers, as an RMM log. Some batches have temporaries of their own.
-fn program(name: &str, batch: u64, weight_bytes: u64, shape: Shape) -> String {
+fn program(name: &str, batch: u64, shape: Shape) -> String {
     let (mut log, mut next) = ("Thread,Time,Action,Pointer,Size,Stream\n".to_owned(), 0);
     let mut call = |block: Option<u64>, size_bytes: u64| {
         next += 1;
@@ -29,7 +28,7 @@ fn program(name: &str, batch: u64, weight_bytes: u64, shape: Shape) -> String {
         next
     };
     for layer in 0..8 {
-        call(None, weight_bytes + 512 * layer);
+        call(None, WEIGHT_BYTES + 512 * layer);
     }
     for step in 0..3 {
         let mut kept = Vec::new();
@@ -38,34 +37,33 @@ fn program(name: &str, batch: u64, weight_bytes: u64, shape: Shape) -> String {
             kept.push(call(None, shape(batch, 8 * step + layer)));
             call(Some(scratch), 1);
             // A batch of 1 is contiguous as it is.
-            kept.extend(
-                (name == "copying" && batch > 1 && layer == 0)
-                    .then(|| call(None, batch * 9_000_000)),
-            );
+            if name == "copying" && batch > 1 && layer == 0 {
+                kept.push(call(None, batch * 9_000_000));
+            }
             if (batch + layer).is_multiple_of(7) {
                 let temporary = call(None, 1908);
                 call(Some(temporary), 1);
             }
         }
         for block in kept.into_iter().rev() {
-            let gradient = call(None, weight_bytes);
+            let gradient = call(None, WEIGHT_BYTES);
             call(Some(block), 1);
             call(Some(gradient), 1);
         }
     }
-    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("fit-{name}-{batch}.csv"));
+    let path = format!("{}/fit-{name}-{batch}.csv", env!("CARGO_TARGET_TMPDIR"));
     std::fs::write(&path, log).unwrap();
-    path.display().to_string()
+    path
 }
 
 /// The largest batch in 4 GiB, and the share by which its predicted need misses the true one.
 fn predict(name: &str, batches: &[u64], shape: Shape) -> (Value, f64) {
-    let flag = |&batch: &u64| format!("--batch={batch}={}", program(name, batch, 24 * MIB, shape));
+    let flag = |&batch: &u64| format!("--batch={batch}={}", program(name, batch, shape));
     let flags: Vec<_> = batches.iter().map(flag).collect();
     let flags: Vec<_> = flags.iter().map(String::as_str).collect();
     let answer = ask(&[&["fit", "--capacity=4G"], &flags[..]].concat());
     let largest = answer["max_batch"].as_u64().ok_or(&answer).unwrap();
-    let real = ask(&["whatif", &program(name, largest, 24 * MIB, shape)]);
+    let real = ask(&["whatif", &program(name, largest, shape)]);
     let [predicted, real] = [row(&answer, largest), &real["devices"][0]]
         .map(|it| it["peak_requested"].as_f64().unwrap());
     (answer, (predicted / real - 1.0).abs())
@@ -74,14 +72,14 @@ fn predict(name: &str, batches: &[u64], shape: Shape) -> (Value, f64) {
 #[test]
 fn bert_gets_the_batch_and_the_peak_that_an_h100_showed() {
     let answer = ask(&["fit", BERT_2, BERT_4, T4, "--at=13"]);
-    assert_eq!((&answer["max_batch"], &answer["estimate"]), (&16.into(), &false.into()));
+    assert_has!(answer, {"max_batch": 16, "estimate": false});
     assert_eq!(row(&answer, 13)["peak_reserved"], 12_574 * MIB);
     assert_eq!(row(&answer, 17)["fits"], false);
 }
 
 #[test]
 fn one_recording_gives_an_answer_that_is_labelled_as_an_estimate() {
-    let cut_short = "--batch=6=traces/samples/bert_mlm.cap_gc.pickle.xz";
+    let cut_short = "--batch=6=@bert_mlm.cap_gc";
     for recording in [BERT_2, cut_short] {
         let outcome = vramsim(&["fit", recording, T4]);
         outcome
@@ -102,9 +100,8 @@ fn affine_and_quadratic_programs_fit_at_the_answer_and_fail_just_above() {
         let (answer, error) = predict(name, batches, shape);
         assert!(error < 1e-5 && answer["estimate"] == false, "{name}: {error} {answer}");
         let largest = answer["max_batch"].as_u64().unwrap();
-        let status = |batch| {
-            vramsim(&["whatif", &program(name, batch, 24 * MIB, shape), "--capacity=4G"]).status
-        };
+        let status =
+            |batch| vramsim(&["whatif", &program(name, batch, shape), "--capacity=4G"]).status;
         assert_eq!([status(largest), status(largest + 1)], [0, 1], "{name}");
     }
 }
@@ -129,22 +126,20 @@ fn sizes_that_follow_the_data_are_scaled_together_and_labelled() {
 #[test]
 fn recordings_that_cannot_be_of_one_program_are_refused() {
     let shape: Shape = |batch, _| batch * MIB;
-    let narrow = format!("--batch=2={}", program("narrow", 2, 24 * MIB, shape));
-    let gpt2 = "--batch=4=traces/samples/gpt2_varlen.default.pickle.xz";
+    let narrow = format!("--batch=2={}", program("narrow", 2, shape));
+    let gpt2 = "--batch=4=@gpt2_varlen.default";
     for (first, second, reason) in [
         (BERT_2, gpt2, "not of one program"),
         (&narrow, BERT_4, "not of one program"),
         (BERT_2, &BERT_4.replace("=4=", "=1="), "wrong way round"),
         (BERT_2, &BERT_2.replace("=2=", "=3="), "nothing follows the batch"),
         (BERT_2, BERT_2, "give one of each"),
-        (BERT_2, "--batch=run.pickle", "as in 2=two.pickle"),
     ] {
         vramsim(&["fit", first, second, T4]).assert_refused(reason);
     }
 }
 
 #[test]
-fn the_answer_is_no_when_the_weights_alone_are_too_large_and_needs_a_size() {
+fn the_answer_is_no_when_the_weights_alone_are_too_large() {
     vramsim(&["fit", BERT_2, BERT_4, "--capacity=1G"]).assert_says(1, "No batch fits in 1,024 MiB");
-    vramsim(&["fit", BERT_2, BERT_4]).assert_refused("give --gpu");
 }

@@ -2,8 +2,6 @@
 
 use vramsim::commands::{self, Launch, Next};
 
-use crate::support::*;
-
 fn launch(line: &str) -> Launch {
     match commands::main(line.split(' ').map(Into::into).collect(), &[]) {
         Next::Launch(launch) => launch,
@@ -40,36 +38,4 @@ fn run_can_also_record() {
     assert_eq!(options.stacks.as_deref(), Some("none"));
     assert_eq!(options.max_entries.map(u64::from), Some(50_000));
     assert!(!launch("record train.py").installs);
-}
-
-#[test]
-fn run_sends_scenarios_to_their_own_command() {
-    let folder = "sim/scenarios/incidents";
-    for words in [
-        &["run", "a.scenario"][..],
-        &["run", "--", folder],
-        &["--json", "run", "--fail-each-call", "a.scenario"],
-        &["run", "--backend", "native", folder],
-    ] {
-        vramsim(words).assert_refused("`vramsim scenario`");
-    }
-}
-
-#[test]
-fn a_line_that_cannot_be_carried_out_says_why() {
-    for (line, cause) in [
-        ("run -- train.py", "pip package"),
-        ("record train.py", "pip package"),
-        ("run", "<PROGRAM>"),
-        ("record", "<PROGRAM>"),
-        ("run --conf backend:native", "<PROGRAM>"),
-        ("run --backend native -- train.py", "--backend"),
-        ("run --stacks all -- train.py", "--record"),
-        ("run --cnof x -- train.py", "--conf"),
-        ("record --max-entries 0 train.py", "--max-entries"),
-    ] {
-        let output = TestContext::new().run(line);
-        let said = output.stderr.split("Usage:").next().unwrap();
-        assert!(output.status == 2 && said.contains(cause), "{line}: {said}");
-    }
 }

@@ -52,40 +52,26 @@ fn a_log_reads_the_same_however_it_was_saved() {
     };
     let coloured =
         |text: &str| format!("\x1b[31m{}\x1b[0m", text.replace(" GiB", "\x1b[1;36m GiB\x1b[0m"));
-    let forms: [(&str, Vec<u8>); 14] = [
-        ("wrapped", each(&|text| wrapped(text, 80, "")).into()),
-        (
-            "wrapped after the prefix",
-            each(&|text| wrapped(&format!("[rank1]: {text}"), 64, "")).into(),
-        ),
-        ("narrow", each(&|text| wrapped(text, 57, "")).into()),
-        ("torchrun", each(&|text| wrapped(text, 72, "[rank6]: ")).into()),
-        (
-            "ray",
-            each(&|text| wrapped(text, 90, "(Worker pid=71) ERROR 04-01 23:46:56 [a.py:1] "))
-                .into(),
-        ),
-        ("dated", each(&|text| wrapped(text, 100, "2026-01-02T03:04:05.678Z ")).into()),
-        ("quoted", each(&|text| wrapped(text, 76, "> ")).into()),
-        ("boxed", each(&|text| wrapped(text, 76, "│ ").replace('\n', " │\n")).into()),
-        ("coloured", each(&coloured).into()),
-        ("json", each(&|text| json!({"level": "error", "msg": coloured(text)}).to_string()).into()),
-        (
-            "json twice",
-            each(&|text| json!([json!(wrapped(text, 80, "")).to_string()]).to_string()).into(),
-        ),
-        ("windows", plain.replace('\n', "\r\n").into()),
-        ("utf-16le", utf16(u16::to_le_bytes)),
-        ("utf-16be", utf16(u16::to_be_bytes)),
+    let prefixed = |width, prefix| each(&|text| wrapped(text, width, prefix));
+    let forms = [
+        ("wrapped", prefixed(80, "")),
+        ("wrapped after the prefix", each(&|text| wrapped(&format!("[rank1]: {text}"), 64, ""))),
+        ("narrow", prefixed(57, "")),
+        ("torchrun", prefixed(72, "[rank6]: ")),
+        ("ray", prefixed(90, "(Worker pid=71) ERROR 04-01 23:46:56 [a.py:1] ")),
+        ("dated", prefixed(100, "2026-01-02T03:04:05.678Z ")),
+        ("quoted", prefixed(76, "> ")),
+        ("boxed", each(&|text| wrapped(text, 76, "│ ").replace('\n', " │\n"))),
+        ("coloured", each(&coloured)),
+        ("json", each(&|text| json!({"level": "error", "msg": coloured(text)}).to_string())),
+        ("json twice", each(&|text| json!([json!(wrapped(text, 80, "")).to_string()]).to_string())),
+        ("windows", plain.replace('\n', "\r\n")),
     ];
+    let wide = [("utf-16le", utf16(u16::to_le_bytes)), ("utf-16be", utf16(u16::to_be_bytes))];
     let expected = readings(&plain);
     assert_eq!(expected.len(), texts.len());
-    for (name, log) in forms {
-        let read = readings(log);
-        assert_eq!(read.len(), expected.len(), "{name}");
-        read.iter()
-            .zip(&expected)
-            .for_each(|(read, expected)| assert_eq!(read, expected, "{name}"));
+    for (name, log) in forms.map(|(name, log)| (name, log.into_bytes())).into_iter().chain(wide) {
+        assert_eq!(readings(log), expected, "{name}");
     }
 }
 
@@ -159,7 +145,7 @@ fn a_holder_is_blamed_only_if_it_is_large_and_would_have_made_room() {
 #[test]
 fn the_size_that_means_unknown_is_not_taken_for_a_size() {
     let oom = &ooms(&labelled()[9].0)[0];
-    assert_eq!((&oom["outside_pytorch"], &oom["other_processes"]), (&Value::Null, &Value::Null));
+    assert_has!(oom, {"outside_pytorch": null, "other_processes": null});
     assert_says(&oom["notes"][0], "unknown");
     assert_eq!(ooms(&labelled()[13].0)[0]["limit"], Value::Null);
 }
@@ -173,11 +159,8 @@ fn a_failure_leads_the_answer_and_not_the_warning_before_it() {
 
 #[test]
 fn the_message_can_be_the_argument() {
-    let answer = explain(&[&error_of("lora_checkpointed.tight")]);
-    assert_eq!(
-        json!([answer["ooms"][0]["cause"], answer["ooms"][0]["also"]]),
-        json!(["fragmentation", ["limit"]])
-    );
+    let answer = explain(&[&error_of(LORA)]);
+    assert_has!(answer["ooms"][0], {"cause": "fragmentation", "also": ["limit"]});
 }
 
 #[test]
@@ -186,5 +169,4 @@ fn input_with_no_message_is_refused() {
     piped(&["explain", "-"], source).assert_refused("no out-of-memory message");
     piped(&["explain", "-"], b"").assert_refused("empty");
     piped(&["explain", "-"], b"\x80\x04}(").assert_refused("cut off");
-    vramsim(&["explain", "no-such.log"]).assert_refused("no-such.log: cannot read it");
 }

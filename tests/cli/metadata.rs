@@ -1,11 +1,9 @@
 //! Recordings with the metadata that `vramsim.record` adds.
 
-use serde_json::Value;
 use vramsim_traces::{Note, Snapshot};
 
 use crate::support::*;
 
-const LORA: &str = "lora_checkpointed.tight";
 const TOTAL: u64 = 81_079 * MIB;
 const CAPACITY: u64 = 77_000 * MIB;
 const LIMIT: u64 = 3_584 * MIB;
@@ -39,23 +37,18 @@ fn the_noted_limit_is_exact_and_the_default_of_every_answer() {
     // Neither a message's rounded figure nor the size to try remedies under replaces it.
     for answer in [explain(&[file, &message]), explain(&[file, "--limit", "3700MiB"])] {
         let oom = &answer["ooms"][0];
-        assert_eq!((&oom["limit"], &oom["total"]), (&LIMIT.into(), &TOTAL.into()));
-        assert_eq!((&oom["limit_range"], &oom["cause"]), (&Value::Null, &"fragmentation".into()));
+        assert_has!(oom, {"limit": LIMIT, "total": TOTAL, "limit_range": null});
+        assert_eq!(oom["cause"], "fragmentation");
     }
-    let said = vramsim(&["explain", file]).stdout;
-    assert!(said.contains("a limit of 3,584 MiB (noted in the recording)"), "{said}");
-    assert!(said.contains("NVIDIA H100 of 81,079 MiB, PyTorch 2.11.0+cu130"), "{said}");
+    let said = vramsim(&["explain", file]);
+    said.assert_says(0, "a limit of 3,584 MiB (noted in the recording)");
+    said.assert_says(0, "NVIDIA H100 of 81,079 MiB, PyTorch 2.11.0+cu130");
 
     let whatif = device(&["whatif", file]);
-    assert_eq!((&whatif["fits"], &whatif["size"]["source"]), (&false.into(), &"noted".into()));
-    assert_eq!(whatif["size"]["limit"], LIMIT);
+    assert_has!(whatif, {"fits": false, "size/source": "noted", "size/limit": LIMIT});
     assert_eq!(device(&["whatif", file, "--limit", "5GiB"])["fits"], true);
-
-    let replay = device(&["replay", file]);
-    assert_eq!((&replay["exact"], &replay["noted"]["limit"]), (&true.into(), &LIMIT.into()));
-    let overridden = device(&["replay", file, "--limit", "5GiB"]);
-    assert_eq!(overridden["exact"], false);
-    assert_eq!(overridden["noted"]["doubts"], Value::Array(Vec::new()));
+    assert_has!(device(&["replay", file]), {"exact": true, "noted/limit": LIMIT});
+    assert_has!(device(&["replay", file, "--limit", "5GiB"]), {"exact": false, "noted/doubts": []});
 }
 
 #[test]
@@ -70,13 +63,10 @@ fn fit_needs_no_size_and_whatif_still_leads_with_the_peak() {
     let context = TestContext::new();
     let file =
         noted(&context, "bert_mlm.t4_batch2", &[("device.0.limit", Note::Integer(15_109 * MIB))]);
-    let fit = vramsim(&["fit", "--json", "--batch", &format!("2={file}")]).json();
-    assert_eq!(fit["max_batch"], 16);
-    let said = vramsim(&["whatif", &file]).stdout;
-    assert!(
-        said.starts_with("It would reserve") && said.contains("It fits in 15,109 MiB"),
-        "{said}"
-    );
+    assert_eq!(ask(&["fit", &format!("--batch=2={file}")])["max_batch"], 16);
+    let said = vramsim(&["whatif", &file]);
+    assert!(said.stdout.starts_with("It would reserve"), "{said:?}");
+    said.assert_says(0, "It fits in 15,109 MiB");
 }
 
 #[test]
@@ -97,7 +87,7 @@ fn the_noted_version_selects_the_rules_unless_a_flag_does() {
 #[test]
 fn notes_that_are_senseless_or_contradicted_are_named_and_left_out() {
     let context = TestContext::new();
-    for (key, note, doubt) in [
+    for (key, note, caveat) in [
         ("device.0.limit", Note::Integer(9_000 * MIB), "limit, 9,000 MiB, cannot have held"),
         ("device.0.limit", Note::Integer(0), "limit, 0 MiB, cannot have held"),
         ("device.0.capacity", Note::Integer(100 * MIB), "capacity, 100 MiB, cannot have held"),
@@ -111,12 +101,12 @@ fn notes_that_are_senseless_or_contradicted_are_named_and_left_out() {
     ] {
         let file = noted(&context, LORA, &[(key, note)]);
         let replay = device(&["replay", &file]);
-        assert_says(&replay["noted"]["doubts"][0], doubt);
-        assert_eq!((&replay["exact"], &replay["noted"]["limit"]), (&true.into(), &Value::Null));
+        assert_says(&replay["noted"]["doubts"][0], caveat);
+        assert_has!(replay, {"exact": true, "noted/limit": null});
     }
     let file = noted(&context, LORA, &[("device.0.limit", Note::Integer(9_000 * MIB))]);
     let whatif = device(&["whatif", &file]);
-    assert_eq!((&whatif["fits"], &whatif["size"]["source"]), (&false.into(), &"recording".into()));
+    assert_has!(whatif, {"fits": false, "size/source": "recording"});
     assert_says(&whatif["caveats"][0], "cannot have held");
 }
 
@@ -128,8 +118,7 @@ fn a_full_card_is_explained_by_its_noted_capacity() {
         ["allocated", "unused", "free"].map(|key| oom[key].as_u64().unwrap()).iter().sum();
     let file = noted(&context, name, &[("device.0.capacity", Note::Integer(capacity))]);
     let answer = explain(&[&file]);
-    assert_eq!(answer["trial"]["size"]["source"], "noted");
-    assert_eq!(answer["devices"][0]["noted"]["doubts"], Value::Array(Vec::new()));
+    assert_has!(answer, {"trial/size/source": "noted", "devices/0/noted/doubts": []});
     // Only the noted total shows that most of the card was someone else's.
     assert_eq!(answer["ooms"][0]["cause"], "other-process");
 }

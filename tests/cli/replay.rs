@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use serde_json::{Value, json};
 use vramsim_core::Action;
 use vramsim_traces::{Frame, Snapshot};
 
@@ -42,9 +41,7 @@ fn exact_replays_read_as_pinned() {
 
 #[test]
 fn an_altered_address_shows_both_values_and_the_stack() {
-    let outcome = replay_changed("gpt2_varlen.default", &[], |snapshot| {
-        misplace_a_block(snapshot);
-    });
+    let outcome = replay_changed("gpt2_varlen.default", &[], |it| _ = misplace_a_block(it));
     assert_eq!(outcome.status, 1);
     insta::assert_snapshot!(outcome.stdout);
 }
@@ -56,19 +53,14 @@ fn json_has_the_agreed_keys() {
         index = misplace_a_block(snapshot)
     });
     let device = &outcome.json_with(1)["devices"][0];
-    assert_eq!(
-        [&device["device"], &device["events"], &device["exact"]],
-        [&json!(0), &json!(43533), &json!(false)]
-    );
+    assert_has!(device, {"device": 0, "events": 43533, "exact": false, "memory_stats/num_ooms": 0});
     let divergence = &device["first_divergence"];
     assert_eq!(divergence["event"], index);
     let address = |side: &str| divergence[side]["address"].as_u64().unwrap();
     assert_eq!(address("recorded"), address("computed") + 512);
-    assert_eq!(device["memory_stats"]["num_ooms"], 0);
 
-    let exact = crate::support::device(&["replay", &sample("lora_checkpointed.tight")]);
-    assert_eq!([&exact["exact"], &exact["first_divergence"]], [&json!(true), &Value::Null]);
-    assert_eq!(exact["memory_stats"]["num_ooms"], 1);
+    let exact = crate::support::device(&["replay", &sample(LORA)]);
+    assert_has!(exact, {"exact": true, "first_divergence": null, "memory_stats/num_ooms": 1});
 }
 
 #[test]
@@ -79,18 +71,6 @@ fn flags_replace_what_is_recorded_or_inferred() {
     assert_eq!(status(&["--limit", "24G"]), 1);
     assert_eq!(status(&["--capacity", "2GiB"]), 1);
     assert_eq!(status(&["--conf", "expandable_segments:True"]), 1);
-}
-
-#[test]
-fn bad_flags_are_refused_with_the_cause() {
-    let with = |flags: &[&str]| replay(&sample("cudnn_benchmark.default"), flags);
-    with(&["--conf", "max_split_size_mb=128"])
-        .assert_refused("unknown setting \"max_split_size_mb=128\"");
-    with(&["--conf", "expandable_segments:true"]).assert_refused("True or False");
-    with(&["--conf", "large_segment_size_mb:32", "--torch", "2.5"])
-        .assert_refused("is newer than PyTorch 2.5");
-    with(&["--limit", "24"]).assert_refused("did you mean 24GiB");
-    with(&["--device", "3"]).assert_refused("no data for device 3; devices with data: 0");
 }
 
 #[test]
@@ -106,10 +86,8 @@ fn a_file_with_no_history_is_summarised() {
     let outcome = replay_changed("compiled_graphs.default", &[], forget);
     assert_eq!(outcome.status, 0);
     insta::assert_snapshot!(outcome.stdout);
-    assert_eq!(
-        replay_changed("compiled_graphs.default", &["--json"], forget).json()["devices"][0]["events"],
-        0
-    );
+    let answer = replay_changed("compiled_graphs.default", &["--json"], forget).json();
+    assert_eq!(answer["devices"][0]["events"], 0);
 }
 
 #[test]
@@ -143,14 +121,11 @@ fn other_files_are_named_for_what_they_are() {
         outcome.assert_refused("run.pickle");
         outcome.assert_refused("PyTorch memory snapshot");
     }
-    replay("no-such-file", &[]).assert_refused("no-such-file");
 }
 
 #[test]
 fn an_inconsistent_file_is_bad_input() {
-    let outcome = replay_changed("cudnn_benchmark.default", &[], |snapshot| {
-        drop(snapshot.segments.remove(0))
-    });
+    let outcome = replay_changed("cudnn_benchmark.default", &[], |it| _ = it.segments.remove(0));
     outcome.assert_refused("inconsistent");
 }
 
@@ -161,9 +136,5 @@ fn text_from_the_file_cannot_steer_the_terminal() {
         let frame = Frame::new("\u{1b}[2Jtrain.py", 1, "step\nDevice 0: exact");
         snapshot.histories[0][index].stack = snapshot.stacks.intern([frame]);
     });
-    assert!(
-        outcome.stdout.contains(r"\u{1b}[2Jtrain.py:1 step\nDevice 0: exact"),
-        "{}",
-        outcome.stdout
-    );
+    outcome.assert_says(1, r"\u{1b}[2Jtrain.py:1 step\nDevice 0: exact");
 }

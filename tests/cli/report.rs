@@ -9,7 +9,6 @@ use vramsim_traces::Frame;
 
 use crate::support::*;
 
-const LORA: &str = "lora_checkpointed.tight";
 const BROWSERS: [&str; 3] = ["chromium", "chromium-browser", "google-chrome"];
 const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync \
     --disable-background-networking --disable-component-update --window-size=1200,2000 --dump-dom";

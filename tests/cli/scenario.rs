@@ -15,17 +15,16 @@ fn run_among(line: &str, files: &[(&str, &str)]) -> Outcome {
 #[test]
 fn a_run_in_which_everything_is_skipped_is_not_a_pass() {
     let files = [("ours", "alloc a 1M"), ("other", "backends compact\nalloc a 1M")];
-    let ran = run_among("scenario --backend native other", &files);
-    assert!(ran.status == 2 && ran.stderr.contains("it is for compact"), "{}", ran.stderr);
+    run_among("scenario --backend native other", &files).assert_refused("it is for compact");
     let answer = run_among("scenario --json --backend native ours other", &files).json();
-    assert_eq!((&answer["passed"], &answer["skipped"]), (&1.into(), &1.into()));
+    assert_has!(answer, {"passed": 1, "skipped": 1});
 }
 
 #[test]
 fn it_finds_scenarios_at_any_depth_and_can_fail_each_call() {
     let files = [("a.scenario", "alloc a 1M"), ("deep/b.scenario", ""), ("notes.txt", "?")];
     let answer = run_among("scenario --json --fail-each-call .", &files).json();
-    assert_eq!((&answer["passed"], &answer["failed"]), (&2.into(), &0.into()));
+    assert_has!(answer, {"passed": 2, "failed": 0});
     assert!(answer["cases"][0]["runs_with_a_fault"].as_u64().unwrap() >= 8);
 }
 
@@ -40,7 +39,7 @@ fn an_unmet_expectation_or_a_broken_rule_is_a_no_with_its_line() {
     assert!(ran.status == 1 && ran.stdout.starts_with(expected), "{}", ran.stdout);
     assert!(ran.stdout.contains("out-of-bounds (the caller's bug)"), "{}", ran.stdout);
     let case = &run_among("scenario --json overrun", &files).json_with(1)["cases"][0];
-    assert_eq!((&case["line"], &case["rule"]), (&4.into(), &"out-of-bounds".into()));
+    assert_has!(case, {"line": 4, "rule": "out-of-bounds"});
 }
 
 #[test]
@@ -58,7 +57,7 @@ fn bad_input_names_the_file_and_line_and_prints_no_answer() {
         ("empty", "empty has no .scenario file"),
     ] {
         let ran = run_among(&format!("scenario good {name}"), &files);
-        assert_eq!((ran.status, ran.stdout.as_str()), (2, ""), "{name}");
-        assert!(ran.stderr.contains(message) && !ran.stderr.contains('\u{1b}'), "{}", ran.stderr);
+        ran.assert_refused(message);
+        assert!(!ran.stderr.contains('\u{1b}'), "{}", ran.stderr);
     }
 }

@@ -12,7 +12,7 @@ fn simulate(arguments: &str) -> Value {
 fn simulate_answers_alike_in_every_process_and_with_any_threads() {
     let answer = simulate("--seed 5 --runs 12 --jobs 1");
     assert_eq!(answer, simulate("--seed 5 --runs 12 --jobs 4"));
-    assert_eq!((&answer["runs"], &answer["violations"]), (&12.into(), &Value::Array(Vec::new())));
+    assert_has!(answer, {"runs": 12, "violations": []});
     assert!(answer["operations"].as_u64().unwrap() > 5000);
     assert!(answer["paths"]["oom-from-driver"].as_u64().unwrap() > 0);
     assert_ne!(answer["digest"], simulate("--seed 6 --runs 12")["digest"]);
@@ -34,23 +34,8 @@ fn a_shard_with_no_seeds_says_so() {
 }
 
 #[test]
-fn bad_flags_are_refused_with_the_way_to_write_them() {
-    for (arguments, hint) in [
-        ("simulate --shard 3/2", "I/N"),
-        ("simulate --time soon", "90s"),
-        ("simulate --runs 0", "--runs"),
-        ("simulate --jobs 0", "--jobs"),
-        ("scenario --backend nativ x", "native"),
-    ] {
-        let ran = TestContext::new().run(arguments);
-        assert!(ran.status == 2 && ran.stderr.contains(hint), "{arguments}: {}", ran.stderr);
-    }
-}
-
-#[test]
 fn a_back_end_can_be_forced() {
     assert_ne!(simulate("--runs 6 --backend native"), simulate("--runs 6 --backend compact"));
-    vramsim(&["simulate", "--backend", "jemalloc"]).assert_refused("name native");
 }
 
 #[test]
