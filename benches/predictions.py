@@ -39,11 +39,6 @@ class Case:
         """How far the predicted peak is from the real one, as a share of it."""
         return abs(self.peak / self.real_peak - 1)
 
-    @property
-    def is_in_range(self) -> bool:
-        """Whether the reported range holds the real peak."""
-        return self.low <= self.real_peak <= self.high
-
 
 def predict(program: str, real_file: Path) -> Case:
     """Asks whatif for the run that a file describes."""
@@ -98,24 +93,19 @@ def main() -> None:
         files = (sorted(folder.glob(f"{w}.{p}.json")) for w in workloads for p in patterns)
         return [predict(program, file) for group in files for file in group]
 
-    native, pooled, capped = (
-        cases_of(*OTHER_SETTINGS),
-        cases_of("async"),
-        cases_of("cap*", "tight*"),
-    )
+    native, pooled = cases_of(*OTHER_SETTINGS), cases_of("async")
+    capped = cases_of("cap*", "tight*")
     print_table(native + pooled + capped)
     print(f"\n{len(native)} native, {len(pooled)} cudaMallocAsync and {len(capped)} capped runs")
     mean, median = statistics.fmean, statistics.median
     wrong = mean(c.fits != c.really_fits and not c.borderline for c in capped)
+    in_range = mean(c.low <= c.real_peak <= c.high for c in native)
+    width = mean((c.high - c.low) / c.peak for c in native)
     results = [
         check("native: median error", median(c.error for c in native), 0.001),
         check("native: mean error", mean(c.error for c in native), 0.0075),
-        check(
-            "native: real peak within the range", mean(c.is_in_range for c in native), 0.85, True
-        ),
-        check(
-            "native: mean width of the range", mean((c.high - c.low) / c.peak for c in native), 0.04
-        ),
+        check("native: real peak within the range", in_range, 0.85, is_floor=True),
+        check("native: mean width of the range", width, 0.04),
         check("cudaMallocAsync: median error", median(c.error for c in pooled), 0.1),
         check("capped: wrong and not borderline", wrong, 0),
         check("capped: borderline", mean(c.borderline for c in capped), 0.1),

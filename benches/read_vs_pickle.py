@@ -238,7 +238,7 @@ def scaled(original: Path, scale: int, target: Path) -> Path:
     return target
 
 
-def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -247,20 +247,20 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--scale", type=int, default=1, help="also run on this many repeats")
     parser.add_argument("--keep", type=Path, help="where to leave the longer file")
     parser.add_argument("--page", type=Path, help="a report that the command writes")
-    words = sys.argv[1:]
-    split = words.index("--") if "--" in words else len(words)
-    options, command = parser.parse_args(words[:split]), words[split + 1 :]
-    if not command or not shutil.which(command[0]):
+    parser.add_argument("command", nargs="+", help="the command to time, after --")
+    options = parser.parse_args()
+    if not shutil.which(options.command[0]):
         parser.error("give a command that exists after --")
     if not options.snapshot.is_file():
         parser.error(f"{options.snapshot} is not a file")
     if min(options.runs, options.scale) < 1:
         parser.error("--runs and --scale must be at least 1")
-    return options, command
+    return options
 
 
 def main() -> None:
-    options, command = parse_arguments()
+    options = parse_arguments()
+    command = options.command
     with tempfile.TemporaryDirectory() as folder:
         plain = unpacked(options.snapshot, Path(folder))
         print(f"{options.snapshot.name}: {plain.stat().st_size / 1e6:.0f} MB", flush=True)

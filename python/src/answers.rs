@@ -24,12 +24,8 @@ const SIGNAL_CHECK_PERIOD: Duration = Duration::from_millis(50);
 /// As much as the binary's main thread has.
 const STACK_BYTES: usize = 8 << 20;
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(ask, module)?)
-}
-
 #[derive(FromPyObject)]
-enum Source {
+pub enum Source {
     Bytes(String, PyBackedBytes),
     Path(PathBuf),
 }
@@ -108,7 +104,7 @@ impl Observer for Notes {
 
 /// Returns the answer of that name, and the notes on its inputs.
 #[pyfunction]
-fn ask<'py>(
+pub fn ask<'py>(
     name: String,
     inputs: Vec<Source>,
     options: Bound<'py, PyMapping>,
@@ -149,7 +145,7 @@ fn ask<'py>(
     Ok((pythonize::pythonize(python, &answer)?, notes))
 }
 
-/// Waits for `work` without the GIL. If a signal's handler raises, the work is left to run out.
+/// Waits for `work` without the GIL. If a signal's handler raises, the work finishes unobserved.
 fn interruptibly<T: Send + 'static>(
     python: Python<'_>,
     work: impl FnOnce() -> T + Send + 'static,

@@ -10,13 +10,8 @@ use vramsim::commands::{self, Launch, Next};
 /// What a Rust program ends with after a panic.
 const PANIC_STATUS: u8 = 101;
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(main, module)?)?;
-    module.add_function(wrap_pyfunction!(refuse, module)?)
-}
-
 #[derive(IntoPyObject)]
-enum Outcome {
+pub enum Outcome {
     Status(u8),
     Launch {
         program: Vec<OsString>,
@@ -29,7 +24,7 @@ enum Outcome {
 
 /// Runs a command line. Returns its exit status, or the program that it asks to launch.
 #[pyfunction]
-fn main(python: Python<'_>, words: Vec<OsString>, itself: Vec<OsString>) -> Outcome {
+pub fn main(python: Python<'_>, words: Vec<OsString>, itself: Vec<OsString>) -> Outcome {
     match python.detach(|| catch_unwind(|| commands::main(words, &itself))) {
         Err(_) => Outcome::Status(PANIC_STATUS),
         Ok(Next::Exit(status)) => Outcome::Status(status),
@@ -42,6 +37,6 @@ fn main(python: Python<'_>, words: Vec<OsString>, itself: Vec<OsString>) -> Outc
 
 /// Prints an error as the command does, and returns the exit status for it.
 #[pyfunction]
-fn refuse(message: OsString) -> u8 {
+pub fn refuse(message: OsString) -> u8 {
     commands::refuse(&message.to_string_lossy())
 }

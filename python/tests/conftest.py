@@ -3,16 +3,18 @@
 import ctypes
 import os
 import shutil
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+import samples
 import stand_in
 
-TIMEOUT_SECONDS = 300
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "VRAMSIM_ALLOC_CONF")
+
+# Tests change folder, and their children must still find the same modules.
+if entries := os.environ.get("PYTHONPATH"):
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries.split(os.pathsep)))
 
 
 def count_gpus():
@@ -41,9 +43,6 @@ class Cuda:
     def environment(self, env=None, devices=1, device_bytes=None):
         """The stand-in serves if there are too few GPUs, or if their size is given."""
         variables = {k: v for k, v in os.environ.items() if k not in ALLOCATOR_VARIABLES}
-        if "PYTHONPATH" in variables:
-            entries = variables["PYTHONPATH"].split(os.pathsep)
-            variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries))
         if devices > self.gpus or device_bytes:
             if not shutil.which("c++"):
                 pytest.skip("needs a C++ compiler, to build the stand-in for CUDA")
@@ -54,17 +53,8 @@ class Cuda:
 
     def python(self, *arguments, status=0, **machine):
         """Runs `python ARGUMENTS`, and checks its exit status unless that is None."""
-        done = subprocess.run(
-            [sys.executable, *map(str, arguments)],
-            cwd=self.folder,
-            env=self.environment(**machine),
-            capture_output=True,
-            text=True,
-            timeout=TIMEOUT_SECONDS,
-            check=False,
-        )
-        assert status in (None, done.returncode), f"{done.returncode}\n{done.stdout}{done.stderr}"
-        return done
+        environment = self.environment(**machine)
+        return samples.python(*map(str, arguments), status=status, cwd=self.folder, env=environment)
 
     def run(self, source, **options):
         """Runs `source` as the script job.py."""

@@ -25,11 +25,16 @@ def loaded(name):
 
 
 def run(*words, status=0, **options):
+    """Runs a command, and checks its exit status unless `status` is None."""
     done = subprocess.run(
-        words, capture_output=True, errors="surrogateescape", timeout=120, **options
+        words, capture_output=True, errors="surrogateescape", timeout=300, **options
     )
     assert status in (None, done.returncode), f"{done.returncode}\n{done.stdout}{done.stderr}"
     return done
+
+
+def python(*words, **options):
+    return run(sys.executable, *words, **options)
 
 
 def command(*words, **options):

@@ -48,7 +48,7 @@ mib(120)
     assert "120.00 MiB is free in blocks of at most 40.00 MiB" in failed.stderr
 
 
-def test_each_device_has_its_own_books_and_only_used_ones_get_a_context(cuda):
+def test_each_device_has_its_own_statistics_and_only_used_ones_get_a_context(cuda):
     job = """
 second = mib(8, "cuda:1")
 assert not torch._C._cuda_hasPrimaryContext(0)

@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import shutil
-import sys
 import threading
 
 import pytest
@@ -153,7 +152,7 @@ try:
 except KeyboardInterrupt:
     print("interrupted")
 """
-    assert samples.run(sys.executable, "-c", source, cwd=tmp_path).stdout == "interrupted\n"
+    assert samples.python("-c", source, cwd=tmp_path).stdout == "interrupted\n"
 
 
 def test_a_forked_child_gets_answers_too():
@@ -163,13 +162,13 @@ first = vramsim.tune({str(PLAIN)!r})
 with multiprocessing.get_context("fork").Pool(1) as pool:
     print(pool.apply_async(vramsim.tune, [{str(PLAIN)!r}]).get(60) == first)
 """
-    assert samples.run(sys.executable, "-c", source).stdout == "True\n"
+    assert samples.python("-c", source).stdout == "True\n"
 
 
 def test_nothing_imports_torch(tmp_path):
     (tmp_path / "torch.py").write_text("import os; os._exit(9)")
     source = f"import vramsim; print(len(vramsim.explain({str(OOM)!r})['ooms']) > 0)"
-    assert samples.run(sys.executable, "-c", source, cwd=tmp_path).stdout == "True\n"
+    assert samples.python("-c", source, cwd=tmp_path).stdout == "True\n"
 
 
 def test_a_live_snapshot_and_exception_are_explained(cuda):

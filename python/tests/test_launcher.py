@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import vramsim
-from samples import VRAMSIM, command, run
+from samples import VRAMSIM, command, python, run
 
 NOTE = "note: the program did not import torch"
 SHOW = """
@@ -27,9 +27,6 @@ except ChildProcessError:
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    if "PYTHONPATH" in os.environ:
-        entries = os.environ["PYTHONPATH"].split(os.pathsep)
-        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(os.path.abspath, entries)))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TMPDIR", tempfile.mkdtemp(dir=tmp_path))
 
@@ -51,7 +48,7 @@ def test_a_program_cannot_tell(program):
         write(name, SHOW)
     words = [*program, "--help", "--json", "", "a b", "\udcff", "--", "-o"]
     launched = command("record", "--", *words, input="typed")
-    assert before_note(launched) == before_note(run(sys.executable, *words, input="typed"))
+    assert before_note(launched) == before_note(python(*words, input="typed"))
 
 
 @pytest.mark.parametrize(
@@ -65,8 +62,8 @@ def test_a_program_cannot_tell(program):
 )
 def test_the_interpreters_options_carry_over(options, start):
     write("train.py", SHOW)
-    launched = run(sys.executable, *start, "record", "train.py", input="")
-    assert launched.stdout == run(sys.executable, *options, "train.py", input="").stdout
+    launched = python(*start, "record", "train.py", input="")
+    assert launched.stdout == python(*options, "train.py", input="").stdout
 
 
 @pytest.mark.parametrize(
@@ -84,7 +81,7 @@ def test_it_ends_as_it_would(source):
     write("train.py", source)
     launched = command("record", "train.py", status=None)
     assert launched.returncode
-    assert before_note(launched) == before_note(run(sys.executable, "train.py", status=None))
+    assert before_note(launched) == before_note(python("train.py", status=None))
 
 
 def test_a_signal_to_the_launcher_reaches_the_program():
@@ -112,7 +109,7 @@ def test_an_existing_sitecustomize_still_runs(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(entries))
     launched = command("record", "train.py", input="")
     assert "theirs" in launched.stdout
-    assert launched.stdout == run(sys.executable, "train.py", input="").stdout
+    assert launched.stdout == python("train.py", input="").stdout
 
 
 @pytest.mark.parametrize(
@@ -180,5 +177,5 @@ def test_bad_settings_in_the_environment_are_found_too(monkeypatch):
 
 def test_a_python_that_would_ignore_the_launcher_is_refused():
     home = Path(vramsim.__file__).parents[1]
-    done = run(sys.executable, "-E", "-m", "vramsim", "record", "--", "-c", "1", cwd=home, status=2)
+    done = python("-E", "-m", "vramsim", "record", "--", "-c", "1", cwd=home, status=2)
     assert "-E, -I and -S" in done.stderr

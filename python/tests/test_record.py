@@ -6,11 +6,11 @@ import os
 import pickle
 import pickletools
 import signal
-import subprocess
 import sys
 import textwrap
 
 import pytest
+import samples
 import vramsim
 
 MIB = 1 << 20
@@ -58,9 +58,7 @@ def files(folder):
 
 
 def test_a_run_is_recorded_with_stacks_and_notes_that_the_viewer_ignores(cuda):
-    done = run(
-        cuda,
-        """
+    source = """
         with vramsim.record("run.pickle") as recording:
             assert not torch.cuda.is_initialized() and recording.save() is None
             torch.cuda.set_per_process_memory_fraction(0.5)
@@ -79,8 +77,8 @@ def test_a_run_is_recorded_with_stacks_and_notes_that_the_viewer_ignores(cuda):
         assert viewer.trace_plot(noted) and viewer.segment_plot(noted)
         free, total = torch.cuda.mem_get_info()
         print(torch.__version__, total, free + torch.cuda.memory_reserved())
-        """,
-    )
+    """
+    done = run(cuda, source)
     version, total, capacity = done.stdout.split()
     snapshot = load(cuda.folder / "run.pickle")
     notes = snapshot["vramsim"]
@@ -102,9 +100,7 @@ def test_a_run_is_recorded_with_stacks_and_notes_that_the_viewer_ignores(cuda):
 
 
 def test_options_formats_and_ways_of_leaving(cuda):
-    run(
-        cuda,
-        """
+    source = """
         for name, error in [("a.pickle.gz", KeyboardInterrupt), ("b.pickle.xz", SystemExit)]:
             try:
                 with vramsim.record(name):
@@ -131,8 +127,8 @@ def test_options_formats_and_ways_of_leaving(cuda):
             block(3)
         assert torch._C._cuda_isHistoryEnabled()
         assert len(torch.cuda.memory._snapshot()["device_traces"][0]) >= 6
-        """,
-    )
+    """
+    run(cuda, source)
     expected = {
         "a.pickle.gz": [3],
         "again.pickle": [8],
@@ -149,9 +145,7 @@ def test_options_formats_and_ways_of_leaving(cuda):
 
 
 def test_failures_are_on_disk_when_the_process_is_killed_and_few_are_written_at_once(cuda):
-    done = run(
-        cuda,
-        """
+    source = """
         import pickle
         from vramsim import _record, _record_file
         _record._DUMP_ALLOWANCE_SECONDS = 0.0
@@ -171,24 +165,21 @@ def test_failures_are_on_disk_when_the_process_is_killed_and_few_are_written_at_
             while failures_on_disk() < 500:
                 time.sleep(0.05)
             os.kill(os.getpid(), signal.SIGKILL)
-        """,
-        status=-signal.SIGKILL,
-    )
+    """
+    done = run(cuda, source, status=-signal.SIGKILL)
     assert int(done.stdout) < 250
     assert done.stderr.count("vramsim:") == 1
     assert load(cuda.folder / "run.pickle")["vramsim"]["written_at"] == "oom"
 
 
 def test_a_failure_that_the_history_has_forgotten_is_kept_apart(cuda):
-    done = run(
-        cuda,
-        """
+    source = """
         with vramsim.record("run.pickle", max_entries=20):
             fail()
             for _ in range(20):
                 block(1)
-        """,
-    )
+    """
+    done = run(cuda, source)
     assert len(events(load(cuda.folder / "caught-oom/run.pickle"), "oom")) == 1
     assert not events(load(cuda.folder / "run.pickle"), "oom")
     assert "caught-oom/run.pickle" in done.stderr
@@ -203,9 +194,7 @@ def test_a_failure_that_the_history_has_forgotten_is_kept_apart(cuda):
     ],
 )
 def test_sigterm_writes_the_file_and_still_ends_the_process(cuda, wait):
-    run(
-        cuda,
-        f"""
+    source = f"""
         import ctypes, threading
         libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(128)
         libc.pthread_mutex_lock(mutex)
@@ -213,17 +202,14 @@ def test_sigterm_writes_the_file_and_still_ends_the_process(cuda, wait):
             block(3)
             threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
             {wait}
-        """,
-        status=-signal.SIGTERM,
-    )
+    """
+    run(cuda, source, status=-signal.SIGTERM)
     assert sizes(cuda.folder / "run.pickle") == [3]
     assert load(cuda.folder / "run.pickle")["vramsim"]["written_at"] == "sigterm"
 
 
 def test_the_programs_own_handler_and_its_forked_workers_are_left_alone(cuda):
-    run(
-        cuda,
-        """
+    source = """
         import multiprocessing
         with vramsim.record("run.pickle"):
             block(3)
@@ -243,16 +229,14 @@ def test_the_programs_own_handler_and_its_forked_workers_are_left_alone(cuda):
             assert heard and os.listdir() == ["job.py"]
             block(4)
         assert callable(signal.getsignal(signal.SIGTERM))
-        """,
-    )
+    """
+    run(cuda, source)
     assert files(cuda.folder) == ["job.py", "run.pickle"]
     assert sizes(cuda.folder / "run.pickle") == [3, 4]
 
 
 def test_a_rank_touches_only_its_own_gpu(cuda):
-    run(
-        cuda,
-        """
+    source = """
         import threading
         with vramsim.record("run.pickle.gz") as recording:
             torch.cuda.set_device(1)
@@ -260,10 +244,8 @@ def test_a_rank_touches_only_its_own_gpu(cuda):
             other = threading.Thread(target=recording.save)
             other.start(), other.join()
         assert not torch._C._cuda_hasPrimaryContext(0)
-        """,
-        devices=2,
-        env={"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8"},
-    )
+    """
+    run(cuda, source, devices=2, env={"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8"})
     snapshot = load(cuda.folder / "run.rank5.pickle.gz")
     assert snapshot["device_traces"][0] == [] and snapshot["vramsim"]["rank"] == 5
     assert {key.split(".")[1] for key in snapshot["vramsim"] if "." in key} == {"1"}
@@ -272,9 +254,7 @@ def test_a_rank_touches_only_its_own_gpu(cuda):
 def test_processes_with_no_rank_keep_their_own_files(cuda):
     (cuda.folder / "run.pickle").write_text("from an earlier job")
     os.utime(cuda.folder / "run.pickle", (0, 0))
-    done = run(
-        cuda,
-        """
+    source = """
         import multiprocessing
         def spawned():
             with vramsim.record("run.pickle"):
@@ -290,8 +270,8 @@ def test_processes_with_no_rank_keep_their_own_files(cuda):
                         block(mib)
                         sys.exit()
                     os.waitpid(child, 0)
-        """,
-    )
+    """
+    done = run(cuda, source)
     found = {path.name: sizes(path) for path in cuda.folder.glob("run*")}
     named = {"run.process1.pickle": [2], "run.process2.pickle": [3], "run.pickle": [4]}
     assert {name: found.pop(name) for name in named} == named
@@ -300,9 +280,7 @@ def test_processes_with_no_rank_keep_their_own_files(cuda):
 
 
 def test_a_failed_write_keeps_the_old_file_and_the_programs_own_error(cuda):
-    done = run(
-        cuda,
-        """
+    source = """
         import resource
         for error in (None, ZeroDivisionError):
             resource.setrlimit(resource.RLIMIT_FSIZE, (100, -1))
@@ -313,20 +291,16 @@ def test_a_failed_write_keeps_the_old_file_and_the_programs_own_error(cuda):
                         raise error
             except Exception as raised:
                 print(type(raised).__name__)
-        """,
-    )
+    """
+    done = run(cuda, source)
     assert done.stdout.split() == ["Error", "ZeroDivisionError"]
     assert "cannot record to job.py: File too large" in done.stderr
     assert files(cuda.folder) == ["job.py"] and "resource" in (cuda.folder / "job.py").read_text()
 
 
 def test_cuda_malloc_async_is_refused(cuda):
-    done = run(
-        cuda,
-        "with vramsim.record(): pass",
-        env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"},
-        status=1,
-    )
+    environment = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    done = run(cuda, "with vramsim.record(): pass", env=environment, status=1)
     assert "vramsim.Error: PyTorch keeps no history under backend:cudaMallocAsync" in done.stderr
 
 
@@ -347,8 +321,7 @@ def test_no_torch_or_a_cpu_build_is_refused(tmp_path, torch, expected):
         sys.modules["torch"] = {torch}
         with vramsim.record(sys.argv[1]): pass
     """
-    command = [sys.executable, "-c", textwrap.dedent(source), tmp_path / "run.pickle"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    done = samples.python("-c", textwrap.dedent(source), tmp_path / "run.pickle", status=1)
     assert "vramsim.Error" in done.stderr and expected in done.stderr
 
 

@@ -9,7 +9,16 @@ not.
 from collections.abc import Iterable, Mapping
 
 from ._errors import Error
-from ._inputs import Answer, Path, Trace, TraceOrError, ask, path_text, trace_input, traces_or_errors
+from ._inputs import (
+    Answer,
+    Path,
+    Trace,
+    TraceOrError,
+    ask,
+    path_text,
+    trace_input,
+    traces_or_errors,
+)
 
 Size = int | float | str
 

@@ -27,7 +27,10 @@ def launch(request: _native.Launch) -> int:
     command = _command(request["program"])
     environment = dict(os.environ)
     if request["installs"]:
-        environment |= _for_allocator(request["conf"])
+        read_conf(request["conf"], "--conf")
+        environment[INSTALL_VARIABLE] = "1"
+        if request["conf"] is not None:
+            environment[CONF_VARIABLE] = request["conf"]
     if request["recording"]:
         environment |= _for_recording(*request["recording"], command)
     environment["PYTHONPATH"] = _with_bootstrap(environment.get("PYTHONPATH", ""))
@@ -74,12 +77,6 @@ def _this_python() -> list[str]:
     elif options and options[-1].startswith("-") and options[-1].endswith(("m", "c")):
         options[-1] = options[-1][:-1]
     return [sys.executable, *(option for option in options if option != "-")]
-
-
-def _for_allocator(conf: str | None) -> dict[str, str]:
-    read_conf(conf, "--conf")
-    settings = {} if conf is None else {CONF_VARIABLE: conf}
-    return {INSTALL_VARIABLE: "1", **settings}
 
 
 def _for_recording(

@@ -249,6 +249,7 @@ class Recording:
                 self._timer.start()
 
     def _credit(self) -> float:
+        """The seconds that writes at failures may still take. It is negative once overspent."""
         earned_seconds = (time.monotonic() - self._credited_at) * _DUMP_SHARE
         return min(_DUMP_ALLOWANCE_SECONDS, self._credit_seconds + earned_seconds)
 

@@ -1,10 +1,11 @@
-"""Takes PyTorch's snapshot, and notes what it leaves out. docs/formats.md lists the notes."""
+"""Takes PyTorch's snapshot, and adds the metadata that it lacks. docs/formats.md lists the keys."""
 
 import contextlib
 import gc
-import sys
 from collections.abc import Iterator
 from typing import Any
+
+from ._install import installed_conf
 
 NOTES_FORMAT = 1
 
@@ -49,8 +50,7 @@ def process_notes(torch: Any, rank: int | None, occasion: str) -> Notes:
     }
     if rank is not None:
         notes["rank"] = rank
-    installer = sys.modules.get(f"{__package__}._install")
-    if installer and (conf := installer.installed_conf()) is not None:
+    if (conf := installed_conf()) is not None:
         notes["vramsim_conf"] = conf
     return notes
 
