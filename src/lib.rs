@@ -17,6 +17,7 @@ pub mod explain;
 pub mod fit;
 pub mod job;
 pub mod load;
+mod moment;
 mod oom;
 mod question;
 pub mod replay;

@@ -54,12 +54,13 @@ fn from_search(all: &[DeviceReport], device: &DeviceReport, failure: Option<&Oom
     // If the message's failure is not in the history, the history cannot justify "keep the settings".
     let lacks_failure = failure.is_some_and(|oom| oom.form != Form::Snapshot)
         && all.iter().all(|device| device.best().fits)
-        && device.cut.is_none();
+        && device.fatal_oom.is_none();
     install.into_iter().chain((!lacks_failure).then_some(settings)).collect()
 }
 
 fn about_settings(all: &[DeviceReport], device: &DeviceReport, failure: Option<&Oom>) -> Advice {
-    let (winner, recorded, ends_in_oom) = (device.best(), &device.recorded, device.cut.is_some());
+    let (winner, recorded, ends_in_oom) =
+        (device.best(), &device.recorded, device.fatal_oom.is_some());
     let size = device.size.bound_bytes().map(Mebibytes);
     let already_fits = all.iter().all(|device| device.recorded.fits);
     // After a failure, it is no news that the unchanged job does not fit.
@@ -110,7 +111,7 @@ fn about_compact(all: &[DeviceReport], device: &DeviceReport) -> Option<Advice> 
     let is_needed = all.iter().any(|device| !device.recorded.fits && !is_sure(device.best()));
     let helps = all.iter().all(|device| device.compact.as_ref().is_some_and(is_sure));
     let needs = Mebibytes(device.compact.as_ref().filter(|_| is_needed && helps)?.min_capacity);
-    Some(Advice::Install { needs, ends_in_oom: device.cut.is_some() })
+    Some(Advice::Install { needs, ends_in_oom: device.fatal_oom.is_some() })
 }
 
 fn is_sure(candidate: &Candidate) -> bool {
@@ -120,7 +121,9 @@ fn is_sure(candidate: &Candidate) -> bool {
 /// Whether the best settings get past a recorded OOM with too little room for the job to finish.
 fn is_narrow(device: &DeviceReport) -> bool {
     let is_near = |size: u64| device.best().min_capacity as f64 > size as f64 * (1.0 - NOTABLE);
-    device.cut.is_some() && device.best().fits && device.size.bound_bytes().is_some_and(is_near)
+    device.fatal_oom.is_some()
+        && device.best().fits
+        && device.size.bound_bytes().is_some_and(is_near)
 }
 
 /// Adds what a failure's causes suggest, except where a search has settled the same matter.

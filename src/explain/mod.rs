@@ -1,14 +1,14 @@
 //! Why a job ran out of memory, who held it, and what to do.
 
 mod render;
-pub(crate) mod run;
+mod run;
 mod summary;
 
 use std::cmp::Reverse;
 
 use rayon::prelude::*;
 use run::Subject;
-pub use run::{Breakdown, Device, Growth, Holder, Moment, Pin, Share, Spike, TrainingStep};
+pub use run::{Device, Growth, Spike, TrainingStep};
 use serde::Serialize;
 
 use crate::Question;
@@ -16,6 +16,7 @@ use crate::advice::{self, Advice, Diagnosis};
 pub use crate::advice::{Effect, Remedy};
 use crate::caveat::{self, Caveat, that_hold};
 use crate::job::{Job, JobError, Place, Remark, RequestLog, Run, Size, remarks};
+pub use crate::moment::{Breakdown, Holder, Moment, Pin, Share};
 use crate::oom;
 pub use crate::oom::{Cause, Figures, Form, Log, Oom};
 use crate::search::{self, Candidate, DeviceReport};

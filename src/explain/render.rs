@@ -5,8 +5,9 @@ use std::fmt::{self, Display, Formatter};
 
 use vramsim_core::Bytes;
 
-use super::run::{Device, Moment};
+use super::run::Device;
 use super::{Cause, Effect, Explanation, Form, Oom, Phase, Remedy, Site, summary};
+use crate::moment::Moment;
 use crate::search::write_table;
 use crate::text::{Printable, counted, grouped, mib_range, or_empty, paragraph, paragraphs};
 

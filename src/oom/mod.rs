@@ -10,8 +10,8 @@ pub use log::{Form, Log};
 use serde::Serialize;
 
 use crate::caveat::Caveat;
-use crate::explain::run::{Breakdown, Moment};
 use crate::job::{AllocatorKind, Size};
+use crate::moment::{Breakdown, Moment};
 use crate::sites::Site;
 use crate::text::as_text;
 

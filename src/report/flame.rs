@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::explain::run::{Layout, live_bytes};
+use crate::moment::{Layout, live_bytes};
 use crate::sites::Sites;
 
 /// A deeper stack loses its middle, since people recognise the two ends.

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::explain::run::Layout;
+use crate::moment::Layout;
 
 #[derive(Clone, Debug, Serialize)]
 pub(super) struct Segment {

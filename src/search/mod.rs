@@ -34,7 +34,8 @@ pub struct DeviceReport {
     /// Whether the recording ends in an OOM, so that nothing is known beyond it.
     pub recording_cut_short: bool,
     /// That OOM.
-    pub cut: Option<FatalOom>,
+    #[serde(rename = "cut")]
+    pub fatal_oom: Option<FatalOom>,
     /// The bytes that the blocks in use need at their peak, which no setting can lower.
     pub peak_requested: u64,
     /// What the recorded settings do.
@@ -234,7 +235,7 @@ impl DeviceReport {
             place: run.place.clone(),
             size: experiment.size,
             recording_cut_short: run.fatal_oom.is_some(),
-            cut: run.fatal_oom,
+            fatal_oom: run.fatal_oom,
             peak_requested: experiment.unbounded()?.stats.requested_bytes.all.peak,
             recorded: recorded.map_or_else(|| search.candidate(run, run.conf.clone()), Ok)?,
             candidates,

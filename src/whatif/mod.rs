@@ -55,7 +55,8 @@ pub struct DeviceReport {
     /// Whether the recording ends in an OOM, so that nothing is known beyond it.
     pub recording_cut_short: bool,
     /// That OOM.
-    pub cut: Option<FatalOom>,
+    #[serde(rename = "cut")]
+    pub fatal_oom: Option<FatalOom>,
     /// The `torch.cuda.memory_stats()` of a typical trial. It runs on past a failed request.
     pub memory_stats: BTreeMap<String, i64>,
     /// The least and the greatest peak of reserved memory.
@@ -182,7 +183,7 @@ impl DeviceReport {
             borderline: outcomes.is_borderline(),
             recording_cut_short: run.fatal_oom.is_some(),
             verdict,
-            cut: experiment.fatal_oom(),
+            fatal_oom: experiment.fatal_oom(),
             memory_stats: typical.stats.to_torch_keys(),
             peak_reserved_range: range,
             peak_requested,

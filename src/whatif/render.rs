@@ -63,7 +63,7 @@ impl DeviceReport {
         let size = self.size.bound_bytes().map(Mebibytes);
         // The peak comes first if the user gave no size and the job had room.
         if size.is_none()
-            || self.size.source == SizeSource::Noted && self.fits && self.cut.is_none()
+            || self.size.source == SizeSource::Noted && self.fits && self.fatal_oom.is_none()
         {
             let change = peak.0 as f64 / self.recorded_peak_reserved.max(1) as f64 - 1.0;
             let baseline =
@@ -77,7 +77,7 @@ impl DeviceReport {
         let Some(size) = size else {
             return writeln!(f, "To see whether it fits a card, add --gpu, --capacity or --limit.");
         };
-        let verb = match (self.fits, self.cut) {
+        let verb = match (self.fits, self.fatal_oom) {
             (true, Some(_)) => "gets past the recorded OOM",
             (true, None) => "fits",
             (false, _) => "does not fit",

@@ -1,14 +1,10 @@
 //! Explains one device's recording.
 
 mod failures;
-mod moment;
 mod patterns;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use moment::View;
-pub use moment::{Breakdown, Holder, Moment, Pin, Share};
-pub(crate) use moment::{Layout, live_bytes};
 pub use patterns::{Growth, Spike, TrainingStep};
 use serde::Serialize;
 use vramsim_core::{Action, DeviceId, PoolId, SegmentInfo, Settings, Stream};
@@ -16,6 +12,7 @@ use vramsim_replay::{Replay, ReplayError, recorded_conf, recorded_settings};
 use vramsim_traces::{Blocks, Recording, Snapshot, Timeline, TraceEvent};
 
 use crate::job::{AllocatorKind, Job, JobError, Place, RecordedMetadata, RequestLog, Run};
+use crate::moment::{Layout, Moment, View};
 use crate::oom::Oom;
 use crate::sites::{Labels, Sites};
 

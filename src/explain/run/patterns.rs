@@ -8,7 +8,7 @@ use serde::Serialize;
 use vramsim_replay::Replay;
 use vramsim_traces::{Recording, Timeline, TraceEvent};
 
-use super::moment::{Holder, Moment};
+use crate::moment::{Holder, Moment};
 use crate::sites::{Site, Sites};
 
 /// A history with no marked steps is cut into this many parts.

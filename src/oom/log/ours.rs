@@ -1,8 +1,8 @@
 //! The message of vramsim's own allocator: alone, or after PyTorch's words under `install()`.
 
 use super::sizes::Text;
-use crate::explain::run::Breakdown;
 use crate::job::AllocatorKind;
+use crate::moment::Breakdown;
 use crate::oom::Figures;
 
 pub(super) const OPENING: &str = "isoutofmemory:arequestfor";

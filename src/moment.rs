@@ -106,14 +106,14 @@ pub(crate) struct Layout {
 }
 
 /// The stream and pool in use. Free memory in any other cannot serve their requests.
-pub(super) struct View<'a> {
+pub(crate) struct View<'a> {
     pub stream: Stream,
     pub pool: PoolId,
     pub settings: &'a Settings,
 }
 
 impl Moment {
-    pub(super) fn new(
+    pub(crate) fn new(
         segments: Vec<SegmentInfo>,
         view: &View<'_>,
         sites: &mut Sites<'_>,
@@ -164,7 +164,7 @@ impl Moment {
     }
 
     /// Keeps only what does not rest on our allocator's choices, and takes the recording's totals.
-    pub(super) fn without_layout(self, live: u64, reserved: u64) -> Self {
+    pub(crate) fn without_layout(self, live: u64, reserved: u64) -> Self {
         let live = live.min(reserved);
         let breakdown =
             Breakdown { reserved, live, unknown: reserved - live, ..Breakdown::default() };
