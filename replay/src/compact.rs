@@ -46,7 +46,7 @@ impl<'a> CompactRecording<'a> {
         self.segments.peak_bytes_from(0).max(self.segments.start_bytes())
     }
 
-    /// The last failure with the device's memory free shows a limit, and the last without a capacity.
+    /// An OOM with enough memory free shows a limit, and any other a capacity. The last of each counts.
     pub fn bounds(&self) -> Vec<Bound> {
         let (mut limit_bytes, mut capacity_bytes, peak_bytes) = (None, None, self.peak_bytes());
         let start = Usage { reserved_bytes: self.segments.start_bytes(), live_bytes: 0 };

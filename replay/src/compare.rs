@@ -1,6 +1,6 @@
 //! Compares the allocator's events and final state with the recording's.
 
-use vramsim_core::{Action, BlockState, Event, SegmentInfo, Stream, Tag};
+use vramsim_core::{Action, BlockInfo, BlockState, Event, SegmentInfo, Stream, Tag};
 use vramsim_traces::{Recording, TraceEvent};
 
 /// What an event says, on either side of a comparison.
@@ -95,10 +95,8 @@ impl<'a> Cursor<'a> {
 
     /// Moves past recorded events that equal `computed`.
     pub fn follow(&mut self, computed: &[Event]) -> Result<(), Divergence> {
-        for event in computed {
-            if Some(event.action) == self.skipped {
-                continue;
-            }
+        let skipped = self.skipped;
+        for event in computed.iter().filter(|event| Some(event.action) != skipped) {
             if self.next().map(Outcome::from) != Some(event.into()) {
                 return Err(self.divergence(Some(event)));
             }
@@ -139,7 +137,8 @@ pub(super) fn compare_final_state(
     recording: &Recording<'_>,
     computed: &[SegmentInfo],
 ) -> Result<(), Divergence> {
-    let (Some(recorded), events) = (&recording.final_state, recording.events.len()) else {
+    let (Some(recorded), events) = (recording.final_state.as_deref(), recording.events.len())
+    else {
         return Ok(());
     };
     // Without `free_requested` events, a pending block cannot be told from a held one.
@@ -147,16 +146,11 @@ pub(super) fn compare_final_state(
         (BlockState::PendingFree, Some(Action::FreeRequested)) => BlockState::Allocated,
         _ => state,
     };
-    let blocks = |segments: &[SegmentInfo]| -> Vec<(FinalBlock, Tag)> {
-        let blocks = segments.iter().flat_map(|segment| &segment.blocks);
-        let describe = |block: &vramsim_core::BlockInfo| {
-            let (address, size_bytes, state) =
-                (block.address, block.size_bytes, known(block.state));
-            (FinalBlock { address, size_bytes, state }, block.tag)
-        };
-        blocks.map(describe).collect()
+    let describe = |&BlockInfo { address, size_bytes, state, tag, .. }: &_| {
+        (FinalBlock { address, size_bytes, state: known(state) }, tag)
     };
-    let (recorded, computed) = (blocks(recorded), blocks(computed));
+    let [recorded, computed]: [Vec<_>; 2] = [recorded, computed]
+        .map(|segments| segments.iter().flat_map(|it| &it.blocks).map(describe).collect());
     for index in 0..recorded.len().max(computed.len()) {
         let stack = recorded.get(index).map_or(Tag::NONE, |&(_, stack)| stack);
         let [recorded, computed] = [&recorded, &computed].map(|side| Some(side.get(index)?.0));

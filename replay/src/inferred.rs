@@ -28,9 +28,9 @@ pub struct Bound {
     pub kind: BoundKind,
     /// Its least and greatest possible size.
     pub bytes: RangeInclusive<u64>,
-    /// No one size explains every event. For a capacity, as when libraries load, the interval runs
-    /// from the least that the allocator was held to, to the most that it got. For a limit it is
-    /// that of the one that was set part-way.
+    /// Whether the bound changed during the run, as a capacity does when libraries load. A
+    /// capacity's interval then runs from the lowest bound to the allocator's peak. A limit's is
+    /// that of the limit that was set part-way.
     pub varied: bool,
 }
 
@@ -46,8 +46,8 @@ pub struct StartState {
     pub blocks: usize,
     /// Their memory.
     pub active_bytes: u64,
-    /// Events at the very start that end a call which the history begins inside. They only help
-    /// to tell the state, and are not computed.
+    /// If the history begins in the middle of a call, how many events remain of that call. They
+    /// count as part of the starting state, and are not compared.
     pub cut_events: usize,
 }
 
@@ -61,7 +61,7 @@ pub struct Inferred {
     pub bounds: Vec<Bound>,
     /// If no request failed, the same events may come from no bound and this many more calls.
     pub extra_calls_if_unbounded: Option<usize>,
-    /// The `empty_cache` calls that left a mark.
+    /// The `empty_cache` calls that released something.
     pub empty_cache_calls: Vec<usize>,
     /// How many private pools were used.
     pub pools: usize,
@@ -152,11 +152,8 @@ fn bounds(inference: &Inference, limits: RangeInclusive<u64>, peak_bytes: u64) -
         } else {
             (BoundKind::Capacity, peak_bytes)
         };
-        Bound {
-            kind,
-            bytes: got_bytes.min(most_bytes)..=got_bytes.max(most_bytes),
-            varied: most_bytes < peak_bytes,
-        }
+        let bytes = got_bytes.min(most_bytes)..=got_bytes.max(most_bytes);
+        Bound { kind, bytes, varied: most_bytes < peak_bytes }
     });
     limit.into_iter().chain(capacity).collect()
 }

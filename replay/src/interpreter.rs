@@ -159,8 +159,8 @@ impl<D: DeviceApi, S: Streams<D>> Interpreter<D, S> {
     fn restore(&mut self, layout: &Layout) -> Result<()> {
         let Some(pool) = layout.runs.first().map(|run| run.pool) else { return Ok(()) };
         self.hold(pool)?;
-        // A restore frees whatever the pool holds, which would leave names dangling here. The
-        // recording shows those frees, so they have all been steps of their own.
+        // A restore frees whatever the pool holds, which would leave stale addresses in the slots.
+        // The recording shows those frees as steps of their own, so the pool should be idle by now.
         let is_idle = self.allocator.raw().checkpoint_pool(DEVICE, pool).is_ok_and(|segments| {
             let mut blocks = segments.iter().flat_map(|segment| &segment.blocks);
             blocks.all(|block| block.state == BlockState::Free)

@@ -9,7 +9,8 @@ use vramsim_sim::{Progress, SimDevice, SimDeviceBuilder};
 use crate::interpreter::{DEVICE, Interpreter, Streams};
 use crate::program::{Program, StartSegment, Step, Work};
 
-/// Runs the work that delays frees. On [`DEVICE`], each release would wait for it and so end it.
+/// A second device runs the work that delays frees. On [`DEVICE`] it would end too early, since
+/// releasing a segment waits for all of that device's work.
 const WORK_DEVICE: DeviceId = DeviceId(1);
 
 /// What the driver decided during one request.
@@ -21,15 +22,16 @@ pub(crate) struct DriverAnswer {
     pub capacity_bytes: Option<u64>,
 }
 
-pub(crate) type Simulation = Interpreter<SimDevice, Machine>;
+pub(crate) type Simulation = Interpreter<SimDevice, SimStreams>;
 
 /// Uses the recorded stream handles as they are, and gives each piece of work a stream of its own.
-pub(crate) struct Machine {
+pub(crate) struct SimStreams {
     sim: SimDevice,
     total_bytes: u64,
     /// Whether the allocator queues work on the streams of requests, so that they must exist.
     uses_streams: bool,
-    /// Their streams stay while a scope is open: a deferred free may yet record its event on one.
+    /// Finished work whose stream is kept until no scope is open, since a free that was deferred
+    /// during a capture may still record an event on it.
     finished: BTreeSet<Work>,
 }
 
@@ -38,7 +40,7 @@ fn stream_of(work: Work) -> DeviceStream {
     WORK_DEVICE.stream(Stream(1 << 63 | work.0))
 }
 
-impl Streams<SimDevice> for Machine {
+impl Streams<SimDevice> for SimStreams {
     fn for_request(&mut self, sim: &SimDevice, recorded: Stream) -> Result<Stream> {
         if self.uses_streams && recorded != Stream::DEFAULT {
             sim.adopt_stream(DEVICE.stream(recorded))?;
@@ -66,7 +68,7 @@ impl Streams<SimDevice> for Machine {
     }
 }
 
-impl Drop for Machine {
+impl Drop for SimStreams {
     fn drop(&mut self) {
         // Nothing else sees this driver, so the allocator need not return its memory call by call.
         self.sim.shut_down();
@@ -101,11 +103,11 @@ impl Simulation {
         let sim = builder.progress(progress).devices([total_bytes, 0]).build();
         sim.set_current_device(CurrentDevice::Device(WORK_DEVICE))?;
         let allocator = Allocator::new(sim.clone(), settings)?;
-        let machine = Machine { sim, total_bytes, uses_streams, finished: BTreeSet::new() };
-        Ok(Self::new(allocator, machine, program))
+        let streams = SimStreams { sim, total_bytes, uses_streams, finished: BTreeSet::new() };
+        Ok(Self::new(allocator, streams, program))
     }
 
-    /// Takes the blocks that the history began with: as they lay, or by asking for each.
+    /// Takes the blocks that the history began with: in their recorded layout, or by asking for each.
     pub(crate) fn start(&mut self, program: &Program, keeps_layout: bool) -> Result<()> {
         for segment in &program.start {
             if !(keeps_layout && self.rebuild(segment)?) {
@@ -122,7 +124,7 @@ impl Simulation {
     pub(crate) fn duplicate(&self) -> Result<Self> {
         let (sim, finished) = (self.streams.sim.duplicate(), self.streams.finished.clone());
         let allocator = self.allocator.raw().duplicate_onto(sim.clone())?;
-        Ok(self.copied_onto(allocator, Machine { sim, finished, ..self.streams }))
+        Ok(self.copied_onto(allocator, SimStreams { sim, finished, ..self.streams }))
     }
 
     /// Runs one step. If it is a request, the driver gives this answer.
@@ -148,7 +150,7 @@ impl Simulation {
         self.streams.sim.set_outside_bytes(DEVICE, outside_bytes);
     }
 
-    /// Recreates a segment as it lay, and says whether that was possible.
+    /// Recreates a segment with its recorded layout, and says whether that was possible.
     fn rebuild(&mut self, &StartSegment { base, ref layout }: &StartSegment) -> Result<bool> {
         layout.runs.first().map_or(Ok(()), |run| self.hold(run.pool))?;
         let answer = DriverAnswer { address: Some(base), capacity_bytes: None };

@@ -43,7 +43,7 @@ pub struct Trial<'a> {
     pub limit_bytes: Option<u64>,
     /// Picks the driver's addresses and the timing of streams. With 0, neither is varied.
     pub seed: u64,
-    /// A history whose addresses the driver gives again, wherever the same request grows.
+    /// A recorded history. Where one of its requests got a new segment, the driver gives that address.
     pub addresses_from: Option<&'a [TraceEvent]>,
     /// Whether a history that begins mid-run starts from its own segments, or asks for its blocks.
     pub keeps_start_layout: bool,
@@ -108,34 +108,30 @@ impl Trial<'_> {
             }
         }
         let (calls, time_ns) = driver_cost(simulation.allocator.driver());
+        let segments = self.keeps_history.then(|| simulation.allocator.segments(DEVICE));
         Ok(TrialResult {
             stats: simulation.allocator.stats(DEVICE)?,
             first_failure,
             driver_calls: calls - calls_before,
             driver_time_us: (time_ns - time_before_ns) / 1000,
             history,
-            segments: if self.keeps_history {
-                simulation.allocator.segments(DEVICE)?
-            } else {
-                vec![]
-            },
+            segments: segments.transpose()?.unwrap_or_default(),
         })
     }
 
     fn start(&self, program: &Program) -> Result<Simulation> {
         let total_bytes = self.capacity_bytes.unwrap_or(u64::MAX).min(MAX_DEVICE_BYTES);
-        let machine = SimDevice::builder().seed(self.seed).vary_addresses(self.seed > 0);
+        let device = SimDevice::builder().seed(self.seed).vary_addresses(self.seed > 0);
         let mut simulation =
-            Simulation::empty(machine, program, self.settings.clone(), total_bytes)?;
+            Simulation::empty(device, program, self.settings.clone(), total_bytes)?;
         simulation.allocator.set_limit(DEVICE, self.limit_bytes)?;
         // A layout is rebuilt whatever the limit says, so one that is too large is asked for anew.
         let runs = program.start.iter().flat_map(|segment| &segment.layout.runs);
         let start_bytes: u64 = runs.map(|run| run.size_bytes).sum();
         let has_room = start_bytes <= self.limit_bytes.unwrap_or(u64::MAX).min(total_bytes);
         simulation.start(program, self.keeps_start_layout && has_room)?;
-        simulation
-            .allocator
-            .record_history(DEVICE, if self.keeps_history { usize::MAX } else { 0 })?;
+        let max_events = if self.keeps_history { usize::MAX } else { 0 };
+        simulation.allocator.record_history(DEVICE, max_events)?;
         Ok(simulation)
     }
 

@@ -8,10 +8,10 @@ use super::start::Start;
 use super::walk::Walk;
 use crate::compare::Difference;
 
-impl Guess {
+impl Walk {
     /// Guesses that move a segment concerned in the failure to another pool, or stop its pool splitting.
-    pub fn pool_amendments(&self, evidence: &Evidence<'_>, walk: &Walk) -> Vec<Self> {
-        let Some(failure) = walk.failure else { return Vec::new() };
+    pub fn pool_amendments(&self, evidence: &Evidence<'_>) -> Vec<Guess> {
+        let (guess, Some(failure)) = (&self.guess, self.failure) else { return Vec::new() };
         let (recorded, computed) = match failure.difference {
             Difference::Event { recorded, computed } => {
                 (recorded.and_then(|event| event.address), computed)
@@ -25,45 +25,40 @@ impl Guess {
             .collect();
         suspects.dedup();
         for segment in suspects {
-            if self.pools[segment].is_private() {
-                let mut unsplit = self.clone();
-                unsplit.no_split_pools.insert(self.pools[segment]);
+            if guess.pools[segment].is_private() {
+                let mut unsplit = guess.clone();
+                unsplit.no_split_pools.insert(guess.pools[segment]);
                 amendments.push(unsplit);
             }
             if evidence.segments[segment].pool.is_some() {
                 continue;
             }
             let targets =
-                self.private_pools().into_iter().chain([self.unused_pool(), PoolId::DEFAULT]);
+                guess.private_pools().into_iter().chain([guess.unused_pool(), PoolId::DEFAULT]);
             let groups = evidence.groups(segment);
-            for pool in targets.filter(|&pool| pool != self.pools[segment]) {
-                amendments.extend(groups.iter().map(|group| self.moved(evidence, group, pool)));
+            for pool in targets.filter(|&pool| pool != guess.pools[segment]) {
+                amendments.extend(groups.iter().map(|group| guess.moved(evidence, group, pool)));
             }
         }
         amendments
     }
 
-    /// If the allocator took a gap that follows an initial block, that block may be just long enough
-    /// for the request not to have fitted there.
-    pub fn with_longer_initial_block(
-        &self,
-        evidence: &Evidence<'_>,
-        start: &Start,
-        walk: &Walk,
-    ) -> Option<Self> {
-        let Difference::Event { computed: Some(computed), .. } = walk.failure?.difference else {
+    /// Our allocator may have used the gap after an initial block where PyTorch did not. This
+    /// lengthens that block just enough for the request not to fit there.
+    pub fn guess_with_longer_initial_block(&self, start: &Start<'_>) -> Option<Guess> {
+        let Difference::Event { computed: Some(computed), .. } = self.failure?.difference else {
             return None;
         };
         let address = computed.address.filter(|_| computed.action == Action::Alloc)?;
-        let (initial_block, furthest) = start.stretchable(evidence, address)?;
-        let segment = walk.segments.iter().rfind(|segment| segment.address <= address)?;
+        let (initial_block, furthest) = start.stretchable(address)?;
+        let segment = self.segments.iter().rfind(|segment| segment.address <= address)?;
         let mut gap = segment.blocks.iter().skip_while(|block| block.address != address);
         let taken = gap.next()?;
         let rest = gap.next().filter(|block| block.state == BlockState::Free);
         let gap_end = address + taken.size_bytes + rest.map_or(0, |block| block.size_bytes);
-        let one_step_bytes = evidence.settings.rounded_bytes(1);
-        let end = gap_end - evidence.settings.rounded_bytes(computed.size_bytes) + one_step_bytes;
-        let mut guess = self.clone();
+        let rounded = |size_bytes| start.evidence.settings.rounded_bytes(size_bytes);
+        let end = gap_end - rounded(computed.size_bytes) + rounded(1);
+        let mut guess = self.guess.clone();
         let known_end = guess.initial_block_ends.insert(initial_block, end);
         (known_end < Some(end) && end <= furthest).then_some(guess)
     }

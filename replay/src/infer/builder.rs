@@ -30,8 +30,8 @@ pub(super) enum Calls {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Hypothesis {
     pub calls: Calls,
-    /// Of the completed frees that the span begins with, how many of the last ones the request
-    /// had to wait for. Its poll found the others already finished.
+    /// A request first polls the pending frees, and waits for the rest only if it runs out of
+    /// memory. This is how many of the completions that open the span came from that wait.
     pub waited: usize,
     /// Whether the opening free was delayed, and completed by the wait.
     pub delays_opening_free: bool,
@@ -40,8 +40,11 @@ pub(super) struct Hypothesis {
 }
 
 /// Builds the program, and remembers its state between spans.
-#[derive(Clone, Debug, Default)]
-pub(super) struct ProgramBuilder {
+#[derive(Clone)]
+pub(super) struct ProgramBuilder<'a> {
+    pub evidence: &'a Evidence<'a>,
+    guess: &'a Guess,
+    /// The private pools that were given up, and not entered since.
     released: BTreeSet<PoolId>,
     /// Whether expandable segments are on, if the program switches them.
     is_expandable: Option<bool>,
@@ -49,15 +52,14 @@ pub(super) struct ProgramBuilder {
     pub steps: Steps,
 }
 
-impl ProgramBuilder {
-    pub fn write(
-        &mut self,
-        evidence: &Evidence<'_>,
-        guess: &Guess,
-        span: &Span,
-        hypothesis: Hypothesis,
-    ) {
-        let start = span.events.start;
+impl<'a> ProgramBuilder<'a> {
+    pub fn new(evidence: &'a Evidence<'a>, guess: &'a Guess) -> Self {
+        let (released, is_expandable, scopes, steps) = Default::default();
+        Self { evidence, guess, released, is_expandable, scopes, steps }
+    }
+
+    pub fn write(&mut self, span: &Span, hypothesis: Hypothesis) {
+        let (evidence, start) = (self.evidence, span.events.start);
         match &span.kind {
             Kind::Free { is_delayed } => {
                 let after = is_delayed
@@ -66,8 +68,8 @@ impl ProgramBuilder {
             }
             Kind::Restore(runs) => {
                 self.set_scope(start, PoolId::DEFAULT);
-                self.steps
-                    .push(start, Step::Restore(Box::new(restored_layout(evidence, guess, runs))));
+                let layout = restored_layout(evidence, self.guess, runs);
+                self.steps.push(start, Step::Restore(Box::new(layout)));
             }
             &Kind::Work { request, opens_with_free } => {
                 let mut rest = span.events.clone();
@@ -76,20 +78,13 @@ impl ProgramBuilder {
                     self.steps.free(&evidence.blocks, start, after);
                     rest.start += if after.is_some() { 1 } else { 2 };
                 }
-                self.work(evidence, guess, rest, request, hypothesis);
+                self.work(rest, request, hypothesis);
             }
         }
     }
 
-    fn work(
-        &mut self,
-        evidence: &Evidence<'_>,
-        guess: &Guess,
-        range: Range<usize>,
-        request: Option<usize>,
-        hypothesis: Hypothesis,
-    ) {
-        let events = &*evidence.recording.events;
+    fn work(&mut self, range: Range<usize>, request: Option<usize>, hypothesis: Hypothesis) {
+        let (evidence, events) = (self.evidence, &*self.evidence.recording.events);
         let is_completion = |&index: &usize| events[index].action == Action::FreeCompleted;
         let polled_end = match hypothesis.calls {
             Calls::None => {
@@ -100,10 +95,10 @@ impl ProgramBuilder {
         let pool = match request.map(|index| (index, events[index].action)) {
             Some((_, Action::Oom)) if hypothesis.fails_in_scope => self.steps.open_pool,
             Some((_, Action::Oom)) | None => PoolId::DEFAULT,
-            Some((index, _)) => guess.pool_of(evidence, index),
+            Some((index, _)) => self.guess.pool_of(evidence, index),
         };
         if range.len() > 1 || request.is_none() {
-            self.calls(evidence, guess, &range, pool, hypothesis.calls);
+            self.calls(&range, pool, hypothesis.calls);
         }
         for index in (range.start..polled_end).filter(is_completion) {
             self.steps.push(index, Step::Finish(Work(index as u64)));
@@ -112,7 +107,7 @@ impl ProgramBuilder {
             self.steps.push(range.start, Step::PollFrees);
         }
         let Some(request) = request else { return };
-        self.follow_kind_of_memory(evidence, &range, request);
+        self.follow_kind_of_memory(&range, request);
         self.set_scope(range.start, pool);
         self.steps.request(&evidence.blocks, request, &events[request]);
         for index in (polled_end..range.end).filter(is_completion) {
@@ -120,16 +115,9 @@ impl ProgramBuilder {
         }
     }
 
-    fn calls(
-        &mut self,
-        evidence: &Evidence<'_>,
-        guess: &Guess,
-        range: &Range<usize>,
-        request_pool: PoolId,
-        calls: Calls,
-    ) {
+    fn calls(&mut self, range: &Range<usize>, request_pool: PoolId, calls: Calls) {
         let event = range.start;
-        let mut pools = guess.released_pools(evidence, range.clone());
+        let mut pools = self.guess.released_pools(self.evidence, range.clone());
         if calls == Calls::None {
             // A request can release its own pool's oversize blocks while the pool is held.
             pools.retain(|&pool| pool != request_pool);
@@ -169,42 +157,17 @@ impl ProgramBuilder {
         }
     }
 
-    /// Where a recording has both kinds of memory, the program switched between them.
-    fn follow_kind_of_memory(
-        &mut self,
-        evidence: &Evidence<'_>,
-        range: &Range<usize>,
-        request: usize,
-    ) {
-        if !evidence.has_mixed_memory {
-            return;
-        }
-        let Some(segment) = evidence.segments.index_of(request) else { return };
-        let is_expandable = evidence.segments[segment].is_expandable();
+    /// A recording with both plain and expandable segments shows that the program switched the setting.
+    fn follow_kind_of_memory(&mut self, range: &Range<usize>, request: usize) {
+        let evidence = self.evidence;
+        let segment = evidence.has_mixed_memory.then(|| evidence.segments.of_event(request));
+        let Some(is_expandable) = segment.flatten().map(|it| it.is_expandable()) else { return };
         // With the setting on, a request can still take a cached plain block.
         let is_shown = is_expandable
             || evidence.recording.events[range.clone()].iter().any(TraceEvent::is_growth);
         if is_shown && self.is_expandable.replace(is_expandable) != Some(is_expandable) {
             self.steps.push(range.start, Step::SetExpandable(is_expandable));
         }
-    }
-}
-
-impl Guess {
-    /// The pools whose memory these events release, in the order in which they first do.
-    pub(super) fn released_pools(
-        &self,
-        evidence: &Evidence<'_>,
-        range: Range<usize>,
-    ) -> Vec<PoolId> {
-        let mut pools = Vec::new();
-        for index in range.filter(|&index| evidence.recording.events[index].is_release()) {
-            let pool = self.pool_of(evidence, index);
-            if !pools.contains(&pool) {
-                pools.push(pool);
-            }
-        }
-        pools
     }
 }
 

@@ -6,6 +6,8 @@ use vramsim_traces::{Blocks, Inconsistency, Recording, Segments, TraceEvent};
 
 /// The function of PyTorch's CUDA graph trees that restores a pool's checkpoint.
 const RESTORE_FRAME: &str = "apply_checkpoint_execution_state_in_allocator";
+/// The driver may refuse an allocation with this much to spare.
+const DRIVER_SLACK_BYTES: u64 = 64 << 20;
 /// The size of the simulated device when nothing shows the real one.
 const USUAL_TOTAL_BYTES: u64 = 256 << 30;
 
@@ -51,6 +53,19 @@ impl<'a> Evidence<'a> {
         Ok(evidence)
     }
 
+    /// The most that a request can have needed from the driver.
+    pub fn needed_bytes(&self, request: &TraceEvent) -> u64 {
+        let page_bytes = self.settings.page_bytes(SizeClass::of(request.size_bytes));
+        let step_bytes = if self.settings.expandable_segments() { page_bytes } else { 1 };
+        self.settings.segment_bytes(request.size_bytes).next_multiple_of(step_bytes)
+    }
+
+    /// For a failed request, whether the free memory that it recorded explains the failure.
+    pub fn driver_was_short(&self, request: &TraceEvent) -> Option<bool> {
+        let enough_bytes = self.needed_bytes(request).saturating_add(DRIVER_SLACK_BYTES);
+        (request.action == Action::Oom).then_some(request.address < enough_bytes)
+    }
+
     pub fn has_restores(&self) -> bool {
         self.has_unmarked_restores || !self.restore_stacks.is_empty()
     }
@@ -68,8 +83,8 @@ impl<'a> Evidence<'a> {
     }
 }
 
-/// An expandable segment's address range is an eighth larger than its device. So where the
-/// recording has such ranges, this is the largest size that keeps them apart.
+/// An expandable segment reserves an address range 9/8 the size of its device. The recorded ranges
+/// must not overlap in the simulator, so their spacing limits the size of the simulated device.
 fn device_bytes(segments: &Segments, settings: &Settings) -> u64 {
     let peak_bytes = segments.peak_bytes_from(0).max(segments.start_bytes());
     let page_bytes = settings.page_bytes(SizeClass::Large);

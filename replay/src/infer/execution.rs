@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use vramsim_core::{Event, Result};
 
 use super::builder::{Hypothesis, ProgramBuilder};
-use super::evidence::Evidence;
 use super::guess::Guess;
 use super::spans::Span;
+use super::start::Start;
 use crate::compare::{Cursor, Divergence};
 use crate::interpreter::DEVICE;
 use crate::program::Entry;
@@ -17,11 +17,11 @@ use crate::simulated::{DriverAnswer, Simulation};
 pub(super) const NO_LIMIT: u64 = u64::MAX;
 
 /// The program and the allocator, between two spans.
-pub(super) struct Execution {
+pub(super) struct Execution<'a> {
     pub simulation: Simulation,
-    pub builder: ProgramBuilder,
+    pub builder: ProgramBuilder<'a>,
     computed: Vec<Event>,
-    /// All that was played, for as long as each span had one hypothesis.
+    /// All that was played. It is dropped at the first ambiguous span, which is settled later.
     pub transcript: Option<Transcript>,
 }
 
@@ -32,40 +32,43 @@ pub(super) struct Transcript {
     pub answers: BTreeMap<usize, DriverAnswer>,
 }
 
-impl Execution {
-    /// Takes a simulation at the start of a history of this many events.
-    pub fn new(simulation: Simulation, events: usize) -> Result<Self> {
+impl<'a> Execution<'a> {
+    /// The execution before the first span.
+    pub fn new(start: &Start<'a>, guess: &'a Guess) -> Result<Self> {
+        let (evidence, program) = (start.evidence, start.program(guess));
+        let settings = evidence.settings.clone().with_torch_version(guess.version);
+        let simulation = Simulation::resume(&program, settings, evidence.device_bytes, None)?;
         simulation.allocator.set_limit(DEVICE, Some(NO_LIMIT))?;
-        let entries = Vec::with_capacity(events * 3 / 4);
+        let entries = Vec::with_capacity(evidence.recording.events.len() * 3 / 4);
         let transcript = Some(Transcript { entries, ..Transcript::default() });
-        Ok(Self {
-            simulation,
-            builder: ProgramBuilder::default(),
-            computed: Vec::new(),
-            transcript,
-        })
+        let builder = ProgramBuilder::new(evidence, guess);
+        Ok(Self { simulation, builder, computed: Vec::new(), transcript })
     }
 
     pub fn duplicate(&self) -> Result<Self> {
-        Ok(Self {
-            simulation: self.simulation.duplicate()?,
-            builder: self.builder.clone(),
-            computed: Vec::new(),
-            transcript: None,
-        })
+        let (simulation, builder) = (self.simulation.duplicate()?, self.builder.clone());
+        Ok(Self { simulation, builder, computed: Vec::new(), transcript: None })
+    }
+
+    pub fn set_limit(&self, limit_bytes: u64) -> Result<()> {
+        self.simulation.allocator.set_limit(DEVICE, Some(limit_bytes))
+    }
+
+    /// The lowest limit that would have given the same events since the limit was last set.
+    pub fn least_limit_bytes(&self) -> Result<u64> {
+        Ok(*self.simulation.allocator.equivalent_limits(DEVICE)?.start())
     }
 
     /// Plays a span under one hypothesis, and says where its events first differ from the recording.
     pub fn play(
         &mut self,
-        evidence: &Evidence<'_>,
-        guess: &Guess,
         span: &Span,
         hypothesis: Hypothesis,
         capacity_bytes: Option<u64>,
     ) -> Result<Option<Divergence>> {
+        let evidence = self.builder.evidence;
         let answer = DriverAnswer { address: evidence.new_address(span), capacity_bytes };
-        self.builder.write(evidence, guess, span, hypothesis);
+        self.builder.write(span, hypothesis);
         for entry in self.builder.steps.entries.drain(..) {
             self.simulation.run_with(&entry.step, answer)?;
             if let Some(transcript) = &mut self.transcript {

@@ -1,5 +1,6 @@
 //! Groups of segments that probably share a pool, going by when they came and went.
 
+use itertools::Itertools;
 use vramsim_core::{SizeClass, Stream};
 
 use super::evidence::Evidence;
@@ -22,18 +23,13 @@ impl Evidence<'_> {
             let class = self.segments[segment].class;
             let alike =
                 released.iter().copied().filter(|&other| self.segments[other].class == class);
-            groups.extend([
-                alike.collect(),
-                released[position..].to_vec(),
-                released[..=position].to_vec(),
-            ]);
-            groups.push(released);
+            groups.push(alike.collect());
+            groups
+                .extend([&released[position..], &released[..=position], &released].map(Vec::from));
         }
         groups.extend(self.created_alongside(segment));
         groups.iter_mut().for_each(|group| group.sort_unstable());
-        groups.sort();
-        groups.dedup();
-        groups
+        groups.into_iter().sorted().dedup().collect()
     }
 
     /// The segments that some events release, split into runs that one private pool could have released.
@@ -52,16 +48,14 @@ impl Evidence<'_> {
         Some((class, event.stream, event.size_bytes, event.address))
     }
 
-    /// The run of releases that this segment ends in.
+    /// The segments that were released in one sorted run with this one.
     fn released_alongside(&self, segment: usize) -> Vec<usize> {
         let Some(released) = self.segments[segment].released else { return Vec::new() };
         let is_release = |index: &usize| self.release_order(*index).is_some();
         let first = released - (0..released).rev().take_while(is_release).count();
         let end = released + (released..).take_while(is_release).count();
-        self.release_runs(first..end)
-            .into_iter()
-            .rfind(|run| run.contains(&segment))
-            .unwrap_or_default()
+        let runs = self.release_runs(first..end);
+        runs.into_iter().rfind(|run| run.contains(&segment)).unwrap_or_default()
     }
 
     /// A scope's requests all land in segments of its own pool. So these are the segments created
@@ -79,9 +73,8 @@ impl Evidence<'_> {
                 !event.is_release()
                     && (!event.is_request() || self.segments.index_of(*index).is_some_and(is_own))
             };
-            let end = (segments[first].created?..self.recording.events.len())
-                .take_while(is_in_scope)
-                .last()?;
+            let later = segments[first].created?..self.recording.events.len();
+            let end = later.take_while(is_in_scope).last()?;
             let members =
                 (first..segments.len()).take_while(|&other| segments[other].created <= Some(end));
             (end >= created).then(|| members.collect())

@@ -4,7 +4,9 @@
 //! the default pool, and moves some only where the allocator then disagrees with the recording.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
+use itertools::Itertools;
 use vramsim_core::{PoolId, SizeClass, TorchVersion};
 
 use super::evidence::Evidence;
@@ -25,14 +27,9 @@ pub(super) struct Guess {
 
 impl Guess {
     pub fn first(evidence: &Evidence<'_>, version: TorchVersion) -> Self {
-        let pools =
-            evidence.segments.iter().map(|lifetime| lifetime.pool.unwrap_or_default()).collect();
-        let mut guess = Self {
-            version,
-            pools,
-            no_split_pools: BTreeSet::new(),
-            initial_block_ends: BTreeMap::new(),
-        };
+        let pools = evidence.segments.iter().map(|it| it.pool.unwrap_or_default()).collect();
+        let (no_split_pools, initial_block_ends) = Default::default();
+        let mut guess = Self { version, pools, no_split_pools, initial_block_ends };
         // The segments of one restore share a private pool.
         for span in evidence.spans().take_while(|_| evidence.has_restores()) {
             let Kind::Restore(runs) = span.kind else { continue };
@@ -47,6 +44,12 @@ impl Guess {
     /// The pool of the memory that an event concerns.
     pub fn pool_of(&self, evidence: &Evidence<'_>, event: usize) -> PoolId {
         evidence.segments.index_of(event).map_or(PoolId::DEFAULT, |segment| self.pools[segment])
+    }
+
+    /// The pools whose memory these events release, in the order in which they first do.
+    pub fn released_pools(&self, evidence: &Evidence<'_>, events: Range<usize>) -> Vec<PoolId> {
+        let releases = events.filter(|&index| evidence.recording.events[index].is_release());
+        releases.map(|index| self.pool_of(evidence, index)).unique().collect()
     }
 
     /// How many pools this guess adds to those that the file names.
@@ -74,8 +77,8 @@ impl Guess {
         guess
     }
 
-    /// This guess with a pool for each run of releases that the default pool cannot account for.
-    /// Where a call's releases form several runs, the default pool's is taken to be the given one.
+    /// `empty_cache` releases pool by pool, each in sorted order, so a break in the order starts
+    /// another pool. This gives each sorted run a new pool, except for run number `default_run`.
     pub fn with_pools_by_release_order(&self, evidence: &Evidence<'_>, default_run: usize) -> Self {
         let mut guess = self.clone();
         for span in evidence.spans() {

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use vramsim_core::{Action, Stats, TorchVersion};
+use vramsim_traces::TraceEvent;
 
 use super::builder::{Calls, Hypothesis, ProgramBuilder};
-use super::evidence::Evidence;
 use super::execution::Transcript;
-use super::guess::Guess;
 use super::pressure::Pressure;
 use super::spans::Span;
 use super::start::Start;
@@ -18,16 +17,10 @@ use crate::options::Options;
 use crate::program::Program;
 use crate::simulated::DriverAnswer;
 
-impl Evidence<'_> {
+impl Inference {
     /// Writes the program out, with each ambiguous span explained under the likeliest pressure.
-    pub(super) fn conclude(
-        &self,
-        start: &Start,
-        guess: &Guess,
-        mut walk: Walk,
-        options: &Options,
-    ) -> Inference {
-        let (whole, walk) = (walk.whole.take(), &walk);
+    pub(super) fn new(start: &Start<'_>, mut walk: Walk, options: &Options) -> Self {
+        let (whole, walk, evidence) = (walk.whole.take(), &walk, start.evidence);
         let mut pressure = Pressure::likeliest(walk);
         let only_capacity = Pressure { limit_bytes: None, driver_refuses: true };
         let could_be_capacity = only_capacity.cost(walk) <= pressure.cost(walk);
@@ -39,39 +32,35 @@ impl Evidence<'_> {
         }
         let (written, exact_stats) = whole.unzip();
         let Transcript { entries, mut answers } = written.unwrap_or_default();
-        let (mut builder, mut capacities) = (ProgramBuilder::default(), Vec::new());
+        let (mut builder, mut capacities) =
+            (ProgramBuilder::new(evidence, &walk.guess), Vec::new());
         builder.steps.entries = entries;
         let mut limit_moved = false;
         let mut ambiguous_spans = walk.ambiguous_spans.iter().peekable();
-        for span in self.spans().take_while(|_| exact_stats.is_none()) {
+        for span in evidence.spans().take_while(|_| exact_stats.is_none()) {
             let explained =
                 ambiguous_spans.next_if(|explained| explained.start == span.events.start);
             let picked = explained
                 .and_then(|explained| pressure.pick(explained).or(explained.explanations.first()));
-            let unchecked =
-                || Hypothesis { calls: self.calls_unchecked(&span), ..Hypothesis::default() };
-            builder.write(
-                self,
-                guess,
-                &span,
-                picked.map_or_else(unchecked, |picked| picked.hypothesis),
-            );
+            let unchecked = || unchecked_hypothesis(&evidence.recording.events, &span);
+            builder.write(&span, picked.map_or_else(unchecked, |picked| picked.hypothesis));
             let refused = picked.and_then(|picked| picked.capacities.clone());
             let capacity_bytes = refused.as_ref().map(|capacities| *capacities.start());
             capacities.extend(refused);
-            let last = &self.recording.events[span.events.end - 1];
-            limit_moved |= capacity_bytes.is_some() && self.driver_was_short(last) == Some(false);
-            let answer = DriverAnswer { address: self.new_address(&span), capacity_bytes };
+            let last = &evidence.recording.events[span.events.end - 1];
+            limit_moved |=
+                capacity_bytes.is_some() && evidence.driver_was_short(last) == Some(false);
+            let answer = DriverAnswer { address: evidence.new_address(&span), capacity_bytes };
             if answer != DriverAnswer::default() {
                 answers.insert(span.events.end - 1, answer);
             }
         }
-        Inference {
-            program: Program { entries: builder.steps.entries, ..start.program(self, guess) },
+        Self {
+            program: Program { entries: builder.steps.entries, ..start.program(&walk.guess) },
             answers,
-            first: self.recording.first,
-            version: guess.version,
-            device_bytes: self.device_bytes,
+            first: evidence.recording.first,
+            version: walk.guess.version,
+            device_bytes: evidence.device_bytes,
             pressure,
             capacities,
             limit_moved,
@@ -81,17 +70,15 @@ impl Evidence<'_> {
             exact_stats,
         }
     }
+}
 
-    /// Past a divergence nothing can be tried, so only releases that no growth follows are calls.
-    fn calls_unchecked(&self, span: &Span) -> Calls {
-        let events = &self.recording.events[span.events.clone()];
-        let is_miss = events.iter().any(|event| event.is_growth() || event.action == Action::Oom);
-        if !is_miss && span.is_ambiguous(&self.recording.events) {
-            Calls::EmptyCache
-        } else {
-            Calls::None
-        }
-    }
+/// Past a divergence nothing can be checked. Releases are then put down to `empty_cache`, unless
+/// the span also grows or fails, as a request that retries does.
+fn unchecked_hypothesis(events: &[TraceEvent], span: &Span) -> Hypothesis {
+    let is_miss = |event: &TraceEvent| event.is_growth() || event.action == Action::Oom;
+    let is_call = span.is_ambiguous(events) && !events[span.events.clone()].iter().any(is_miss);
+    let calls = if is_call { Calls::EmptyCache } else { Calls::None };
+    Hypothesis { calls, ..Hypothesis::default() }
 }
 
 /// A program, and the conditions under which it would repeat the recording.

@@ -6,6 +6,9 @@
 //!                        └──────────┘ amend the guess where the walk fails
 //! ```
 //!
+//! A *span* is the events of one call. A *guess* gives each segment a pool, and each block from
+//! before the history a length. A *walk* runs the allocator over the spans under one guess.
+//!
 //! Nothing here models the allocator. Wherever its choices matter, the allocator itself is run.
 
 mod ambiguous;

@@ -14,7 +14,7 @@ const UNEXPLAINED: Cost = 1 << 32;
 
 const UNBOUNDED: Pressure = Pressure { limit_bytes: None, driver_refuses: false };
 
-/// What held the allocator back.
+/// What kept the allocator from growing: a limit, a full device, both or neither.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Pressure {
     pub limit_bytes: Option<u64>,
@@ -31,7 +31,7 @@ impl Pressure {
         explained.explanations.iter().filter(holds).min_by_key(|explanation| explanation.cost)
     }
 
-    /// A span's cost under this pressure, and whether it takes a call.
+    /// A span's cost under this pressure, and 1 if it then assumes a call.
     fn weigh(self, explained: &Explained) -> (Cost, i64) {
         let weigh =
             |picked: &Explanation| (picked.cost, (picked.hypothesis.calls != Calls::None).into());
@@ -62,7 +62,6 @@ impl Pressure {
         let order = |&(pressure, cost): &(Self, Cost)| {
             (cost, pressure.driver_refuses, pressure.limit_bytes)
         };
-
         candidates.min_by_key(order).map_or(UNBOUNDED, |(pressure, _)| pressure)
     }
 

@@ -1,9 +1,10 @@
 //! Infers from the file as it stands and, where that fails, from likely repairs of it.
 //!
-//! A fault in a history spoils what is worked out backwards from its end, so the allocator can
-//! disagree long before the fault. A repair only serves to find the program: the run that follows
-//! is compared with the file as it is, and so diverges where the fault lies.
+//! The starting state is worked out backwards from the end, so one wrong event can make the
+//! allocator disagree long before that event. A repair only serves to find the program. The run that
+//! follows is compared with the file as it is, and so diverges at the wrong event itself.
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use vramsim_core::{Action, Settings};
 use vramsim_traces::{Inconsistency, Recording, TraceEvent};
@@ -11,8 +12,9 @@ use vramsim_traces::{Inconsistency, Recording, TraceEvent};
 use super::budget::MAX_WALKED_EVENTS;
 use super::evidence::Evidence;
 use super::inference::Inference;
-use super::search::best_guess;
+use super::search::best_walk;
 use super::start::Start;
+use super::walk::Walk;
 use crate::compare::{Difference, Divergence};
 use crate::error::ReplayError;
 use crate::options::Options;
@@ -29,15 +31,12 @@ pub(crate) fn infer(
     options: &Options,
 ) -> Result<Inference, ReplayError> {
     let attempt = as_it_stands(recording, settings, options);
-    let reach = |inference: &Inference| inference.failure.map_or(usize::MAX, |at| at.event);
-    let reached = attempt.as_ref().ok().map(reach);
+    let reached = attempt.as_ref().ok().map(|it| it.failure.map_or(usize::MAX, |at| at.event));
     if reached == Some(usize::MAX) {
         return attempt;
     }
     let forwards = forwards_only(recording, settings, options);
-    let is_further =
-        |forwards: &Inference| forwards.failure.is_some() && Some(reach(forwards)) > reached;
-    forwards.filter(is_further).map_or(attempt, Ok)
+    forwards.filter(|it| it.failure.map(|at| at.event) > reached).map_or(attempt, Ok)
 }
 
 fn as_it_stands(
@@ -51,28 +50,24 @@ fn as_it_stands(
     let mut recording = recording.clone();
     recording.first = usize::from(is_half_a_free);
     let evidence = Evidence::gather(&recording, settings)?;
-    let (start, overlap) = Start::new(&evidence);
-    let inconsistency = evidence.blocks.inconsistency.clone().or(overlap);
-    let (guess, walk) = match (best_guess(&evidence, &start, options), &inconsistency) {
-        (Err(_), Some(inconsistency)) => return Err(inconsistency.clone().into()),
-        (found, _) => found?,
-    };
-    if (walk.failure.is_some() || inconsistency.is_some())
-        && let Some(repaired) = without_cut_call(&evidence, walk.failure, options)
-            .or_else(|| with_one_address_corrected(&evidence, walk.failure, options))
+    let start = Start::new(&evidence);
+    let walk = best_walk(&start, options);
+    let walk = walk.map_err(|error| start.inconsistency.clone().map_or(error, Into::into))?;
+    if (!walk.is_exact() || start.inconsistency.is_some())
+        && let Some(repaired) =
+            repairs(&evidence, walk.failure).find_map(|it| exactly(&it, settings, options))
     {
-        // What was matched is the repair, and not the file.
+        // These statistics are of a run that matched the repair, and not the file.
         return Ok(Inference { exact_stats: None, ..repaired });
     }
-    match inconsistency {
-        Some(inconsistency) if !is_decided_wrongly_by(walk.failure, &inconsistency) => {
-            Err(inconsistency.into())
-        }
-        _ => Ok(evidence.conclude(&start, &guess, walk, options)),
+    match &start.inconsistency {
+        Some(fault) if !is_decided_wrongly_by(walk.failure, fault) => Err(fault.clone().into()),
+        _ => Ok(Inference::new(&start, walk, options)),
     }
 }
 
-/// Whether one of the allocator's own decisions differs no later than the inconsistency.
+/// Whether one of the allocator's own decisions differs no later than the inconsistency. The file
+/// is then reported as diverging, which says more than calling it inconsistent.
 fn is_decided_wrongly_by(failure: Option<Divergence>, inconsistency: &Inconsistency) -> bool {
     failure.is_some_and(|failure| {
         let Difference::Event { recorded: Some(recorded), .. } = failure.difference else {
@@ -86,20 +81,29 @@ fn is_decided_wrongly_by(failure: Option<Divergence>, inconsistency: &Inconsiste
 /// The inference, if the allocator then agrees with every event.
 fn exactly(recording: &Recording<'_>, settings: &Settings, options: &Options) -> Option<Inference> {
     let evidence = Evidence::gather(recording, settings).ok()?;
-    let ((start, None), None) = (Start::new(&evidence), &evidence.blocks.inconsistency) else {
-        return None;
-    };
-    let (guess, walk) = best_guess(&evidence, &start, options).ok()?;
-    walk.failure.is_none().then(|| evidence.conclude(&start, &guess, walk, options))
+    let start = Some(Start::new(&evidence)).filter(|start| start.inconsistency.is_none())?;
+    let walk = best_walk(&start, options).ok().filter(Walk::is_exact)?;
+    Some(Inference::new(&start, walk, options))
+}
+
+/// The recording with each likely fault undone in turn.
+fn repairs<'a>(
+    evidence: &Evidence<'a>,
+    failure: Option<Divergence>,
+) -> impl Iterator<Item = Recording<'a>> {
+    let recording = evidence.recording;
+    let affordable = (MAX_WALKED_EVENTS / recording.events.len() / 4).clamp(2, MAX_CORRECTIONS);
+    let corrected = corrections(evidence, failure).into_iter().map(|(event, address)| {
+        let mut corrected = recording.clone();
+        corrected.events.to_mut()[event].address = address;
+        corrected
+    });
+    without_cut_call(evidence, failure).into_iter().chain(corrected.take(affordable))
 }
 
 /// A full ring buffer can begin in the middle of a call. The rest of that call cannot be computed,
 /// so this starts after it.
-fn without_cut_call(
-    evidence: &Evidence<'_>,
-    failure: Option<Divergence>,
-    options: &Options,
-) -> Option<Inference> {
+fn without_cut_call<'a>(evidence: &Evidence<'a>, at: Option<Divergence>) -> Option<Recording<'a>> {
     let recording = evidence.recording;
     let is_tail = |event: &&TraceEvent| {
         event.is_release()
@@ -113,37 +117,20 @@ fn without_cut_call(
         let in_pool = |&index: &usize| pool_of(index).is_some_and(|pool| pool.is_private());
         end = end.max((0..recording.events.len()).take_while(in_pool).count());
     }
-    let is_cut = evidence.segments.start_bytes() > 0
-        && end > evidence.recording.first
-        && failure?.event <= end;
+    let is_cut = evidence.segments.start_bytes() > 0 && end > recording.first && at?.event <= end;
     let mut rest = is_cut.then(|| recording.clone())?;
     rest.first = end;
-    exactly(&rest, evidence.settings, options)
-}
-
-/// One wrong `alloc` address leaves its free without a block, which then passes for an old one.
-fn with_one_address_corrected(
-    evidence: &Evidence<'_>,
-    failure: Option<Divergence>,
-    options: &Options,
-) -> Option<Inference> {
-    let recording = evidence.recording;
-    let affordable = (MAX_WALKED_EVENTS / recording.events.len() / 4).clamp(2, MAX_CORRECTIONS);
-    corrections(evidence, failure).into_iter().take(affordable).find_map(|(event, address)| {
-        let mut corrected = recording.clone();
-        corrected.events.to_mut()[event].address = address;
-        exactly(&corrected, evidence.settings, options)
-    })
+    Some(rest)
 }
 
 /// Pairs of an `alloc` event and the address that it may really have had, likeliest first.
+///
+/// A wrong address leaves the block's free unmatched, so that it looks like an initial block's.
 fn corrections(evidence: &Evidence<'_>, failure: Option<Divergence>) -> Vec<(usize, u64)> {
     let events = &*evidence.recording.events;
     let mut first_uses = FxHashMap::default();
-    for (index, event) in
-        events.iter().enumerate().filter(|(_, event)| event.action == Action::Alloc)
-    {
-        first_uses.entry(event.address).or_insert(index);
+    for index in events.iter().positions(|event| event.action == Action::Alloc) {
+        first_uses.entry(events[index].address).or_insert(index);
     }
     let was_used = |address, before| first_uses.get(&address).is_some_and(|&first| first < before);
     let mut suspects: Vec<_> =
@@ -154,15 +141,13 @@ fn corrections(evidence: &Evidence<'_>, failure: Option<Divergence>) -> Vec<(usi
         failure.map(|at| at.difference)
     {
         let taken = computed.address.unwrap_or(0);
-        let hidden = first_uses
-            .iter()
-            .filter(|&(&address, _)| (taken..taken + computed.size_bytes).contains(&address));
+        let taken = taken..taken + computed.size_bytes;
+        let hidden = first_uses.iter().filter(|(address, _)| taken.contains(address));
         suspects.extend(hidden.map(|(_, &index)| index).min());
     }
     // A block cannot be old if its address was allocated earlier. Its real `alloc` is then likely
     // a recent one of the same size, at an address that had not been used before.
-    for old in evidence.blocks.initial.iter().filter(|old| was_used(old.address, old.seen)).take(1)
-    {
+    if let Some(old) = evidence.blocks.initial.iter().find(|old| was_used(old.address, old.seen)) {
         let is_like = |&index: &usize| {
             events[index].size_bytes == old.requested_bytes
                 && first_uses.get(&events[index].address) == Some(&index)
@@ -179,9 +164,7 @@ fn corrections(evidence: &Evidence<'_>, failure: Option<Divergence>) -> Vec<(usi
             }
         }
     }
-    pairs.sort_unstable();
-    pairs.dedup();
-    pairs.into_iter().map(|(_, _, event, address)| (event, address)).collect()
+    pairs.into_iter().sorted().dedup().map(|(_, _, event, address)| (event, address)).collect()
 }
 
 /// Reads a history that looks complete forwards from an empty allocator, as far as it makes sense.
@@ -191,25 +174,18 @@ fn forwards_only(
     settings: &Settings,
     options: &Options,
 ) -> Option<Inference> {
-    recording
-        .events
-        .iter()
-        .find(|event| event.action != Action::Snapshot)
-        .filter(|event| event.is_growth())?;
+    let first = recording.events.iter().find(|event| event.action != Action::Snapshot);
+    first.filter(|event| event.is_growth())?;
     let mut forwards = recording.clone();
     forwards.final_state = None;
     if let Err(inconsistency) = Evidence::gather(&forwards, settings) {
         forwards.events = recording.events[..inconsistency.event].into();
     }
     let mut evidence = Evidence::gather(&forwards, settings).ok()?;
-
     evidence.segments.name_pools_by_address(recording.final_segments());
-    let (start, _) = Start::new(&evidence);
-    let (guess, walk) = best_guess(&evidence, &start, options).ok()?;
-    let is_sound = evidence
-        .blocks
-        .inconsistency
-        .as_ref()
-        .is_none_or(|at| is_decided_wrongly_by(walk.failure, at));
-    is_sound.then(|| evidence.conclude(&start, &guess, walk, options))
+    let start = Start::new(&evidence);
+    let walk = best_walk(&start, options).ok()?;
+    let fault = evidence.blocks.inconsistency.as_ref();
+    let is_sound = fault.is_none_or(|fault| is_decided_wrongly_by(walk.failure, fault));
+    is_sound.then(|| Inference::new(&start, walk, options))
 }

@@ -18,7 +18,7 @@ use crate::options::Options;
 const AFTER_DEFAULT: TorchVersion = TorchVersion::new(2, 12);
 /// How many guesses in a row may be amended without getting further.
 const MAX_FRUITLESS_ROUNDS: usize = 6;
-/// Short of an exact replay, an assumed pool must explain this many more events to be believed.
+/// If no guess is exact, each assumed pool must explain this many more events to be believed.
 const EVENTS_PER_POOL: usize = 30;
 /// How many pools may have been emptied on their own just before an `empty_cache`.
 const MAX_RUNS_BEFORE_DEFAULT: usize = 4;
@@ -26,52 +26,20 @@ const MAX_RUNS_BEFORE_DEFAULT: usize = 4;
 /// oversize blocks also disturb that order, and would suggest many more.
 const MAX_POOLS_BY_ORDER: usize = 8;
 
-/// The event at which a walk failed.
-fn reach(walk: &Walk) -> usize {
-    walk.failure.map_or(usize::MAX, |failure| failure.event)
-}
-
-/// Lengthens initial blocks until the walk gets further. A gap that shrinks can become the best fit of
-/// an earlier request, so this may take several steps, some of them backwards.
-fn lengthen_initial_blocks(
-    evidence: &Evidence<'_>,
-    start: &Start,
-    guess: &Guess,
-    walk: &Walk,
-    budget: &mut Budget,
-) -> Result<Option<(Guess, Walk)>, ReplayError> {
-    let mut next = guess.with_longer_initial_block(evidence, start, walk);
-    while let Some(longer) = next.filter(|_| budget.spend_on_walk(reach(walk))) {
-        let tried = evidence.walk(start, &longer)?;
-        if reach(&tried) > reach(walk) {
-            return Ok(Some((longer, tried)));
-        }
-        next = longer.with_longer_initial_block(evidence, start, &tried);
-    }
-    Ok(None)
-}
-
-/// Starts from the guess that assumes least. Only if no amendment of it is exact are bolder starts
-/// tried, and those count only if they end exact.
-pub(super) fn best_guess(
-    evidence: &Evidence<'_>,
-    start: &Start,
-    options: &Options,
-) -> Result<(Guess, Walk), ReplayError> {
-    let mut budget = Budget::FULL;
-    let firsts: Vec<_> = versions(evidence, options)
-        .into_iter()
-        .map(|version| Guess::first(evidence, version))
-        .collect();
-    let best = amend(evidence, start, &firsts, &mut budget)?;
-    for default_run in (0..MAX_RUNS_BEFORE_DEFAULT).filter(|_| best.1.failure.is_some()) {
-        let bolder = firsts[0].with_pools_by_release_order(evidence, default_run);
-        if bolder != firsts[0]
-            && bolder.unnamed_pools() <= MAX_POOLS_BY_ORDER
-            && budget.spend_on_walk(reach(&best.1))
+/// Starts from the guess that assumes least. If no amendment of that is exact, it starts again
+/// from guesses with more pools, and accepts those only if they end exact.
+pub(super) fn best_walk(start: &Start<'_>, options: &Options) -> Result<Walk, ReplayError> {
+    let (evidence, mut budget) = (start.evidence, Budget::FULL);
+    let firsts = first_guesses(evidence, options);
+    let best = amend(start, &firsts, &mut budget)?;
+    for default_run in (0..MAX_RUNS_BEFORE_DEFAULT).filter(|_| !best.is_exact()) {
+        let with_pools = firsts[0].with_pools_by_release_order(evidence, default_run);
+        if with_pools != firsts[0]
+            && with_pools.unnamed_pools() <= MAX_POOLS_BY_ORDER
+            && budget.spend_on_walk(best.reach())
         {
-            let found = amend(evidence, start, &[bolder], &mut budget)?;
-            if found.1.failure.is_none() {
+            let found = amend(start, &[with_pools], &mut budget)?;
+            if found.is_exact() {
                 return Ok(found);
             }
         }
@@ -79,64 +47,71 @@ pub(super) fn best_guess(
     Ok(best)
 }
 
-/// Best-first: the guess that got furthest is amended next.
-fn amend(
-    evidence: &Evidence<'_>,
-    start: &Start,
-    firsts: &[Guess],
-    budget: &mut Budget,
-) -> Result<(Guess, Walk), ReplayError> {
-    let promise = |(guess, walk): &(Guess, Walk)| {
-        (reach(walk), Reverse((walk.scopes, guess.unnamed_pools(), guess.no_split_pools.len())))
+/// A best-first search: the guess that got furthest is amended next.
+fn amend(start: &Start<'_>, firsts: &[Guess], budget: &mut Budget) -> Result<Walk, ReplayError> {
+    let priority = |it: &Walk| {
+        (it.reach(), Reverse((it.scopes, it.guess.unnamed_pools(), it.guess.no_split_pools.len())))
     };
     let mut open = Vec::new();
     for guess in firsts {
-        let walk = evidence.walk(start, guess)?;
-        if walk.failure.is_none() {
-            return Ok(simplify(evidence, start, (guess.clone(), walk), budget)?);
+        match Walk::new(start, guess.clone())? {
+            walk if walk.is_exact() => return Ok(simplify(start, walk, budget)?),
+            walk => open.push(walk),
         }
-        open.push((guess.clone(), walk));
     }
-    let mut seen: BTreeSet<_> = open.iter().map(|(guess, _)| guess.clone()).collect();
+    let mut seen: BTreeSet<_> = firsts.iter().cloned().collect();
     let (mut amended, mut furthest, mut fruitless) = (Vec::new(), 0, 0);
-    while let Some(best) = (0..open.len()).rev().max_by_key(|&index| promise(&open[index])) {
-        let (guess, walk) = open.remove(best);
-        if walk.failure.is_none() {
-            return Ok(simplify(evidence, start, (guess, walk), budget)?);
+    while let Some(best) = (0..open.len()).rev().max_by_key(|&index| priority(&open[index])) {
+        let walk = open.remove(best);
+        if walk.is_exact() {
+            return Ok(simplify(start, walk, budget)?);
         }
-        fruitless = if reach(&walk) > furthest { 0 } else { fruitless + 1 };
-        furthest = furthest.max(reach(&walk));
+        fruitless = if walk.reach() > furthest { 0 } else { fruitless + 1 };
+        furthest = furthest.max(walk.reach());
         // Longer initial blocks assume no call, so pools are considered only where they do not help.
-        let lengthened = lengthen_initial_blocks(evidence, start, &guess, &walk, budget)?;
-        let amendments =
-            if lengthened.is_some() { Vec::new() } else { guess.pool_amendments(evidence, &walk) };
-        open.extend(lengthened);
-        for amendment in amendments {
-            let is_wanted = fruitless <= MAX_FRUITLESS_ROUNDS && seen.insert(amendment.clone());
-            if is_wanted && budget.spend_on_walk(reach(&walk)) {
-                let tried = evidence.walk(start, &amendment)?;
-                open.extend((reach(&tried) >= reach(&walk)).then_some((amendment, tried)));
+        if let Some(lengthened) = lengthen_initial_blocks(start, &walk, budget)? {
+            open.push(lengthened);
+        } else if fruitless <= MAX_FRUITLESS_ROUNDS {
+            for guess in walk.pool_amendments(start.evidence) {
+                if seen.insert(guess.clone()) && budget.spend_on_walk(walk.reach()) {
+                    let tried = Walk::new(start, guess)?;
+                    open.extend((tried.reach() >= walk.reach()).then_some(tried));
+                }
             }
         }
-        amended.push((guess, walk));
+        amended.push(walk);
     }
-    let credit = |(guess, walk): &(Guess, Walk)| {
-        reach(walk) as i64 - (EVENTS_PER_POOL * guess.unnamed_pools()) as i64
-    };
-    let best = amended.into_iter().rev().max_by_key(credit);
+    let score = |it: &Walk| it.reach() as i64 - (EVENTS_PER_POOL * it.guess.unnamed_pools()) as i64;
+    let best = amended.into_iter().rev().max_by_key(score);
     best.ok_or_else(|| ReplayError::Inconsistent("no PyTorch release was tried".to_owned()))
 }
 
+/// Lengthens initial blocks until the walk gets further. A gap that shrinks can become the best fit
+/// of an earlier request, so this may take several tries, and some of them fail earlier.
+fn lengthen_initial_blocks(
+    start: &Start<'_>,
+    walk: &Walk,
+    budget: &mut Budget,
+) -> Result<Option<Walk>, ReplayError> {
+    let mut next = walk.guess_with_longer_initial_block(start);
+    while let Some(guess) = next.filter(|_| budget.spend_on_walk(walk.reach())) {
+        let tried = Walk::new(start, guess)?;
+        if tried.reach() > walk.reach() {
+            return Ok(Some(tried));
+        }
+        next = tried.guess_with_longer_initial_block(start);
+    }
+    Ok(None)
+}
+
 /// No file names its release, but the rules that placement depends on changed only once.
-fn versions(evidence: &Evidence<'_>, options: &Options) -> Vec<TorchVersion> {
-    let recording = evidence.recording;
-    let names_pools = recording
-        .events
-        .iter()
-        .any(|event| recording.snapshot.details.pool(event.details).is_some());
-    match options.torch_version {
+fn first_guesses(evidence: &Evidence<'_>, options: &Options) -> Vec<Guess> {
+    let (events, details) = (&evidence.recording.events, &evidence.recording.snapshot.details);
+    let names_pools = events.iter().any(|event| details.pool(event.details).is_some());
+    let versions = match options.torch_version {
         Some(version) => vec![version],
         None if names_pools => vec![AFTER_DEFAULT, TorchVersion::DEFAULT],
         None => vec![TorchVersion::DEFAULT, AFTER_DEFAULT],
-    }
+    };
+    versions.into_iter().map(|version| Guess::first(evidence, version)).collect()
 }

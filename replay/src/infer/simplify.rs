@@ -1,4 +1,4 @@
-//! Trims an exact guess. The search stops at the first one that works, which may have a segment in
+//! Simplifies an exact guess. The search stops at the first one that works, which may have a segment in
 //! the wrong pool and make up for it with scopes that the program never opened.
 
 use std::collections::BTreeSet;
@@ -12,15 +12,11 @@ use super::start::Start;
 use super::walk::Walk;
 
 /// Moves segments between pools for as long as that saves scopes or pools and stays exact.
-pub(super) fn simplify(
-    evidence: &Evidence<'_>,
-    start: &Start,
-    mut best: (Guess, Walk),
-    budget: &mut Budget,
-) -> Result<(Guess, Walk)> {
-    if !best.0.pools.iter().any(|pool| pool.is_private()) {
+pub(super) fn simplify(start: &Start<'_>, mut best: Walk, budget: &mut Budget) -> Result<Walk> {
+    if best.guess.private_pools().is_empty() {
         return Ok(best);
     }
+    let evidence = start.evidence;
     let events = evidence.recording.events.iter().enumerate();
     let allocs = events.filter(|(_, event)| event.action == Action::Alloc);
     let mut segments: Vec<_> =
@@ -28,8 +24,8 @@ pub(super) fn simplify(
     segments.dedup();
     let mut tried = BTreeSet::new();
     'improved: loop {
-        let assumed = assumptions(&best.0, &segments);
-        let mut simpler: Vec<_> = moves(evidence, &best.0, &segments)
+        let assumed = assumptions(&best.guess, &segments);
+        let mut simpler: Vec<_> = moves(evidence, &best.guess, &segments)
             .take_while(|_| budget.spend(segments.len() / SCAN_SPEEDUP))
             .map(|guess| (assumptions(&guess, &segments), guess))
             .filter(|&(count, _)| count < assumed)
@@ -38,9 +34,9 @@ pub(super) fn simplify(
         for (_, guess) in simpler {
             if tried.insert(guess.clone()) && budget.spend_on_walk(evidence.recording.events.len())
             {
-                let walk = evidence.walk(start, &guess)?;
-                if walk.failure.is_none() && walk.least_cost() <= best.1.least_cost() {
-                    best = (guess, walk);
+                let walk = Walk::new(start, guess)?;
+                if walk.is_exact() && walk.least_cost() <= best.least_cost() {
+                    best = walk;
                     continue 'improved;
                 }
             }

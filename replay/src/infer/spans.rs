@@ -18,9 +18,8 @@ pub(super) struct RestoredRun {
 #[derive(Clone, Debug)]
 pub(super) enum Kind {
     /// A free. If `is_delayed`, its completion comes later.
-    Free {
-        is_delayed: bool,
-    },
+    Free { is_delayed: bool },
+    /// A restore of a private pool's checkpoint.
     Restore(Vec<RestoredRun>),
     /// Completed frees, releases and growth, then the request that they end in, if any.
     Work {
@@ -102,10 +101,8 @@ impl Evidence<'_> {
                 return Span { events: start..rest.events.end, kind };
             }
         }
-        Span {
-            events: start..start + length.unwrap_or(1),
-            kind: Kind::Free { is_delayed: length.is_none() },
-        }
+        let kind = Kind::Free { is_delayed: length.is_none() };
+        Span { events: start..start + length.unwrap_or(1), kind }
     }
 
     #[inline(always)]

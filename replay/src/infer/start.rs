@@ -1,7 +1,7 @@
 //! The allocator's state when a history that begins mid-run begins.
 //!
 //! An initial block that is freed within the history is known only by the size that was requested. In
-//! a plain large segment it may be up to 1 MiB longer, having been too close a fit to split.
+//! a plain large segment it may be up to 1 MiB longer, since PyTorch does not split off less than that.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -17,15 +17,22 @@ use crate::steps;
 
 const MAX_SLACK_BYTES: u64 = 1 << 20;
 
-/// The initial blocks by address, each with where it would end if the history showed nothing more.
-pub(super) struct Start(BTreeMap<u64, (InitialBlock, u64)>);
+/// The blocks that the history begins with.
+pub(super) struct Start<'a> {
+    pub evidence: &'a Evidence<'a>,
+    /// By address, each with where it ends unless a guess lengthens it.
+    blocks: BTreeMap<u64, (InitialBlock, u64)>,
+    /// The first contradiction in the block events, or else among the initial blocks.
+    pub inconsistency: Option<Inconsistency>,
+}
 
-impl Start {
-    pub fn new(evidence: &Evidence<'_>) -> (Self, Option<Inconsistency>) {
+impl<'a> Start<'a> {
+    pub fn new(evidence: &'a Evidence<'a>) -> Self {
         let mut old: Vec<_> =
             evidence.blocks.initial.iter().filter(|block| block.segment.is_some()).collect();
         old.sort_by_key(|block| (block.address, block.seen));
-        let (mut start, mut inconsistency, mut previous_end) = (BTreeMap::new(), None, 0);
+        let (mut blocks, mut previous_end) = (BTreeMap::new(), 0);
+        let mut inconsistency = evidence.blocks.inconsistency.clone();
         for &block in old {
             let rounded_bytes = evidence.settings.rounded_bytes(block.requested_bytes);
             let size_bytes = block.size_bytes.unwrap_or(rounded_bytes);
@@ -36,17 +43,18 @@ impl Start {
                 continue;
             }
             previous_end = least_end;
-            start.insert(block.address, (block, block.address + size_bytes));
+            blocks.insert(block.address, (block, block.address + size_bytes));
         }
-        let mut start = Self(start);
-        start.stretch_to_later_blocks(evidence);
-        (start, inconsistency)
+        let mut start = Self { evidence, blocks, inconsistency };
+        start.stretch_to_later_blocks();
+        start
     }
 
     /// A request takes the low end of a free block, so one that lands just past an initial block that
     /// is still in use shows where that block ends.
-    fn stretch_to_later_blocks(&mut self, evidence: &Evidence<'_>) {
-        let mut unsure: BTreeMap<u64, u64> = (self.0.values())
+    fn stretch_to_later_blocks(&mut self) {
+        let evidence = self.evidence;
+        let mut unsure: BTreeMap<u64, u64> = (self.blocks.values())
             .filter(|(block, _)| may_have_slack(evidence, block))
             .map(|&(block, end)| (block.address, end))
             .collect();
@@ -61,42 +69,42 @@ impl Start {
                 && (end..=end + MAX_SLACK_BYTES).contains(&event.address)
             {
                 unsure.remove(&address);
-                self.0.entry(address).and_modify(|(_, end)| *end = event.address);
+                self.blocks.entry(address).and_modify(|(_, end)| *end = event.address);
             }
         }
     }
 
     /// The initial block that could reach past `address`, and the furthest that it could reach.
-    pub fn stretchable(&self, evidence: &Evidence<'_>, address: u64) -> Option<(u64, u64)> {
-        let (_, (block, _)) = self.0.range(..address).next_back()?;
-        let rounded_end = block.address + evidence.settings.rounded_bytes(block.requested_bytes);
+    pub fn stretchable(&self, address: u64) -> Option<(u64, u64)> {
+        let (_, (block, _)) = self.blocks.range(..address).next_back()?;
+        let rounded_end =
+            block.address + self.evidence.settings.rounded_bytes(block.requested_bytes);
         let furthest = rounded_end + MAX_SLACK_BYTES;
         let is_within_reach = (rounded_end..furthest).contains(&address);
-        (is_within_reach && may_have_slack(evidence, block)).then_some((block.address, furthest))
+        let can_stretch = is_within_reach && may_have_slack(self.evidence, block);
+        can_stretch.then_some((block.address, furthest))
     }
 
     /// A program that has this start and no steps yet.
-    pub fn program(&self, evidence: &Evidence<'_>, guess: &Guess) -> Program {
-        let segments = evidence.segments.iter().zip(&guess.pools);
-        let segments =
-            segments.filter(|(lifetime, _)| lifetime.created.is_none()).map(|(lifetime, &pool)| {
-                let mut layout = Layout::default();
-                for run in &lifetime.start_runs {
-                    let mut segment =
-                        SegmentInfo::new(DEVICE, run.start, run.end - run.start, lifetime.class);
-                    (segment.stream, segment.pool) = (lifetime.stream, pool);
-                    segment.is_expandable = lifetime.is_expandable();
-                    segment.blocks = self.tile(evidence, guess, run);
-                    layout.runs.push(segment);
-                    let slot =
-                        |block: &InitialBlock| Slot(evidence.blocks.lifetimes[block.lifetime].slot);
-                    layout
-                        .blocks
-                        .extend(self.0.range(run.clone()).map(|(&at, (it, _))| (slot(it), at)));
-                }
-                StartSegment { base: lifetime.base, layout }
-            });
-        let blocks = self.0.values().map(|(block, _)| block);
+    pub fn program(&self, guess: &Guess) -> Program {
+        let evidence = self.evidence;
+        let slot = |block: &InitialBlock| Slot(evidence.blocks.lifetimes[block.lifetime].slot);
+        let old = evidence.segments.iter().zip(&guess.pools).filter(|(it, _)| it.created.is_none());
+        let segments = old.map(|(lifetime, &pool)| {
+            let mut layout = Layout::default();
+            for run in &lifetime.start_runs {
+                let mut segment =
+                    SegmentInfo::new(DEVICE, run.start, run.end - run.start, lifetime.class);
+                (segment.stream, segment.pool) = (lifetime.stream, pool);
+                segment.is_expandable = lifetime.is_expandable();
+                segment.blocks = self.tile(guess, run);
+                layout.runs.push(segment);
+                let blocks = self.blocks.range(run.clone());
+                layout.blocks.extend(blocks.map(|(&address, (block, _))| (slot(block), address)));
+            }
+            StartSegment { base: lifetime.base, layout }
+        });
+        let blocks = self.blocks.values().map(|(block, _)| block);
         Program {
             start: segments.collect(),
             start_pending: steps::pending_at_start(evidence.recording, &evidence.blocks, blocks),
@@ -106,19 +114,15 @@ impl Start {
     }
 
     /// The initial blocks of one run, with free blocks between them.
-    fn tile(&self, evidence: &Evidence<'_>, guess: &Guess, run: &Range<u64>) -> Vec<BlockInfo> {
-        let mut blocks = Vec::new();
-        let mut old = self.0.range(run.clone()).peekable();
+    fn tile(&self, guess: &Guess, run: &Range<u64>) -> Vec<BlockInfo> {
+        let (evidence, mut blocks) = (self.evidence, Vec::new());
+        let mut old = self.blocks.range(run.clone()).peekable();
         while let Some((&address, (block, end))) = old.next() {
             let ceiling = old.peek().map_or(run.end, |&(&above, _)| above);
-            let end = guess
-                .initial_block_ends
-                .get(&address)
-                .map_or(*end, |guessed| *guessed.max(end))
-                .min(ceiling);
-            let is_unsplit = block
-                .segment
-                .is_some_and(|segment| guess.no_split_pools.contains(&guess.pools[segment]));
+            let guessed_end = guess.initial_block_ends.get(&address).unwrap_or(end);
+            let end = ceiling.min(*guessed_end.max(end));
+            let pool = block.segment.map(|segment| guess.pools[segment]);
+            let is_unsplit = pool.is_some_and(|pool| guess.no_split_pools.contains(&pool));
             let has_slack = may_have_slack(evidence, block)
                 && (ceiling - end <= MAX_SLACK_BYTES
                     || evidence.settings.is_oversize(end - address));

@@ -1,25 +1,24 @@
 //! A walk runs the allocator along the whole history, to see how far it agrees under a guess.
 
 use vramsim_core::{Action, Result, SegmentInfo, Stats};
-use vramsim_traces::TraceEvent;
 
 use super::ambiguous::{AmbiguousSpan, Explained};
 use super::builder::Hypothesis;
-use super::evidence::Evidence;
 use super::execution::{Execution, NO_LIMIT, Transcript};
 use super::guess::Guess;
-use super::spans::{Kind, Span};
+use super::spans::Kind;
 use super::start::Start;
 use crate::compare::{Divergence, compare_final_state};
 use crate::interpreter::DEVICE;
-use crate::simulated::Simulation;
 
-/// How far a guess got.
+/// A guess, and how far it got.
 pub(super) struct Walk {
+    pub guess: Guess,
     /// The ambiguous spans that were reached, in order.
     pub ambiguous_spans: Vec<Explained>,
     /// The least limit that the other spans allow.
     pub floor_bytes: u64,
+    /// How many pool scopes the program opened.
     pub scopes: usize,
     pub failure: Option<Divergence>,
     /// The allocator's segments just after the failure.
@@ -28,58 +27,50 @@ pub(super) struct Walk {
     pub whole: Option<(Transcript, Box<Stats>)>,
 }
 
-impl Evidence<'_> {
-    /// No request polls for finished frees inside a pool's scope, so one that completes there
-    /// needs another explanation.
-    fn completes_in_scope(&self, guess: &Guess, span: &Span) -> bool {
-        let Kind::Work { request: Some(request), .. } = span.kind else { return false };
-        self.recording.events[span.events.start].action == Action::FreeCompleted
-            && guess.pool_of(self, request).is_private()
-    }
-
-    pub(super) fn walk(&self, start: &Start, guess: &Guess) -> Result<Walk> {
-        let settings = self.settings.clone().with_torch_version(guess.version);
-        let simulation =
-            Simulation::resume(&start.program(self, guess), settings, self.device_bytes, None)?;
-        let mut execution = Execution::new(simulation, self.recording.events.len())?;
+impl Walk {
+    pub fn new(start: &Start<'_>, guess: Guess) -> Result<Self> {
+        let (evidence, events) = (start.evidence, &*start.evidence.recording.events);
+        let mut execution = Execution::new(start, &guess)?;
         let (mut ambiguous_spans, mut floor_bytes, mut failure) = (Vec::new(), 0, None);
-        let floor_of = |execution: &Execution| {
-            execution.simulation.allocator.equivalent_limits(DEVICE).map(|limits| *limits.start())
-        };
-        let events = &*self.recording.events;
-        for span in self.spans() {
-            if span.is_ambiguous(events) || self.completes_in_scope(guess, &span) {
-                floor_bytes = floor_bytes.max(floor_of(&execution)?);
-                let has_releases = events[span.events.clone()].iter().any(TraceEvent::is_release);
-                let ambiguous =
-                    AmbiguousSpan { evidence: self, guess, span: &span, floor_bytes, has_releases };
-                let explained;
+        for span in evidence.spans() {
+            // No request polls for finished frees inside a pool's scope, so a free that completes
+            // there needs an explanation too.
+            let completes_in_scope = events[span.events.start].action == Action::FreeCompleted
+                && matches!(span.kind, Kind::Work { request: Some(request), .. }
+                    if guess.pool_of(evidence, request).is_private());
+            if completes_in_scope || span.is_ambiguous(events) {
+                floor_bytes = floor_bytes.max(execution.least_limit_bytes()?);
                 execution.transcript = None;
-                (execution, explained, failure) = ambiguous.explain(execution)?;
-                execution.simulation.allocator.set_limit(DEVICE, Some(NO_LIMIT))?;
-                ambiguous_spans.push(explained);
+                let ambiguous = AmbiguousSpan::new(evidence, &guess, &span, floor_bytes);
+                let explanations;
+                (explanations, failure) = ambiguous.explain(&mut execution)?;
+                execution.set_limit(NO_LIMIT)?;
+                ambiguous_spans.push(Explained { start: span.events.start, explanations });
             } else {
-                failure = execution.play(self, guess, &span, Hypothesis::default(), None)?;
+                failure = execution.play(&span, Hypothesis::default(), None)?;
             }
             if failure.is_some() {
                 break;
             }
         }
         let segments = execution.simulation.allocator.segments(DEVICE)?;
-        failure = failure.or_else(|| compare_final_state(self.recording, &segments).err());
+        failure = failure.or_else(|| compare_final_state(evidence.recording, &segments).err());
+        let (scopes, mut whole) = (execution.builder.scopes, None);
         // What the allocator did past a failure says nothing about the limit.
-        let floor_bytes =
-            if failure.is_none() { floor_bytes.max(floor_of(&execution)?) } else { floor_bytes };
-        let stats = Box::new(execution.simulation.allocator.stats(DEVICE)?);
-        let whole =
-            execution.transcript.filter(|_| failure.is_none()).map(|played| (played, stats));
-        Ok(Walk {
-            ambiguous_spans,
-            floor_bytes,
-            scopes: execution.builder.scopes,
-            failure,
-            segments,
-            whole,
-        })
+        if failure.is_none() {
+            floor_bytes = floor_bytes.max(execution.least_limit_bytes()?);
+            let stats = Box::new(execution.simulation.allocator.stats(DEVICE)?);
+            whole = execution.transcript.map(|transcript| (transcript, stats));
+        }
+        Ok(Self { guess, ambiguous_spans, floor_bytes, scopes, failure, segments, whole })
+    }
+
+    pub fn is_exact(&self) -> bool {
+        self.failure.is_none()
+    }
+
+    /// The event at which it failed.
+    pub fn reach(&self) -> usize {
+        self.failure.map_or(usize::MAX, |failure| failure.event)
     }
 }

@@ -4,17 +4,15 @@ use vramsim_core::{Action, BlockState, Settings, Tag};
 use vramsim_replay::{Difference, Options, ReplayError};
 use vramsim_traces::{Snapshot, TraceEvent};
 
-use crate::support::{replayed, sample, samples, spread, try_replay};
+use crate::support::{divergence_under, replayed, sample, samples, spread, try_replay};
 
 fn indexes_of(snapshot: &Snapshot, action: Action) -> Vec<usize> {
     let events = snapshot.histories[0].iter().enumerate();
     events.filter(|(_, event)| event.action == action).map(|(index, _)| index).collect()
 }
 
-fn divergence_under(snapshot: &Snapshot, change: impl FnOnce(&mut Options)) -> Option<usize> {
-    let mut options = Options::default();
-    change(&mut options);
-    try_replay(snapshot, &options).ok()?.first_divergence.map(|divergence| divergence.event)
+fn divergence(snapshot: &Snapshot) -> Option<usize> {
+    divergence_under(snapshot, |_| {})
 }
 
 #[test]
@@ -44,13 +42,9 @@ fn one_altered_address_diverges_at_that_event() {
             else {
                 panic!("{context}: {divergence:?}");
             };
-            assert_eq!(divergence.event, index, "{context}");
-            assert_eq!(
-                (recorded.address, computed.address),
-                (Some(altered), Some(original.address)),
-                "{context}"
-            );
-            assert_eq!(divergence.stack, original.stack, "{context}");
+            let found = (divergence.event, divergence.stack, recorded.address, computed.address);
+            let expected = (index, original.stack, Some(altered), Some(original.address));
+            assert_eq!(found, expected, "{context}");
         }
     }
 }
@@ -76,13 +70,13 @@ fn a_block_moved_onto_one_from_before_the_history_diverges_at_that_event() {
     let whole = sample("gpt2_varlen.truncated");
     let (events, allocs) = (&whole.histories[0], indexes_of(&whole, Action::Alloc));
     for index in spread(allocs.len(), 12).map(|position| allocs[position]) {
-        let is_twin = |event: &&TraceEvent| {
+        let is_same_size = |event: &&TraceEvent| {
             event.size_bytes == events[index].size_bytes && event.address != events[index].address
         };
-        let Some(twin) = events[index..].iter().find(is_twin) else { continue };
+        let Some(other) = events[index..].iter().find(is_same_size) else { continue };
         let mut snapshot = whole.clone();
-        snapshot.histories[0][index].address = twin.address;
-        assert_eq!(replayed(&snapshot).first_divergence.map(|at| at.event), Some(index));
+        snapshot.histories[0][index].address = other.address;
+        assert_eq!(divergence(&snapshot), Some(index));
     }
 }
 
@@ -92,7 +86,7 @@ fn a_failure_that_the_allocator_would_not_have_had_diverges() {
     let index = indexes_of(&snapshot, Action::SegmentAlloc)[40];
     let oom = TraceEvent::new(Action::Oom, 50 << 30, 200 << 20, Default::default());
     snapshot.histories[0].insert(index, oom);
-    assert_eq!(replayed(&snapshot).first_divergence.map(|at| at.event), Some(index));
+    assert_eq!(divergence(&snapshot), Some(index));
 }
 
 #[test]
@@ -104,11 +98,7 @@ fn a_missing_or_resized_segment_diverges_at_that_event() {
         missing.histories[0].remove(index);
         resized.histories[0][index].size_bytes -= 512;
         for snapshot in [missing, resized] {
-            assert_eq!(
-                replayed(&snapshot).first_divergence.map(|at| at.event),
-                Some(index),
-                "{name}"
-            );
+            assert_eq!(divergence(&snapshot), Some(index), "{name}");
         }
     }
 }
@@ -142,10 +132,8 @@ fn wrong_settings_diverge() {
         ("compiled_graphs.default", "expandable_segments:True"),
     ] {
         let settings = Settings::parse(conf).ok();
-        assert!(
-            divergence_under(&sample(name), |options| options.settings = settings).is_some(),
-            "{name}: {conf}"
-        );
+        let divergence = divergence_under(&sample(name), |options| options.settings = settings);
+        assert!(divergence.is_some(), "{name}: {conf}");
     }
 }
 
@@ -154,10 +142,8 @@ fn the_right_settings_rescue_a_file_that_records_none() {
     let mut snapshot = sample("churn.cap_split64");
     snapshot.settings = None;
     assert!(replayed(&snapshot).first_divergence.is_some());
-
-    let mut options = Options::default();
-    options.settings = Settings::parse("max_split_size_mb:64").ok();
-    assert_eq!(try_replay(&snapshot, &options).unwrap().first_divergence, None);
+    let settings = Settings::parse("max_split_size_mb:64").ok();
+    assert_eq!(divergence_under(&snapshot, |options| options.settings = settings), None);
 }
 
 #[test]
@@ -168,11 +154,8 @@ fn the_inferred_interval_is_exactly_the_limits_that_replay() {
         let diverges = |limit_bytes| {
             divergence_under(&snapshot, |options| options.limit_bytes = Some(limit_bytes)).is_some()
         };
-        assert_eq!(
-            [low - 1, low, high, high + 1].map(diverges),
-            [true, false, false, true],
-            "{name}"
-        );
+        let limits = [low - 1, low, high, high + 1];
+        assert_eq!(limits.map(diverges), [true, false, false, true], "{name}");
     }
 }
 

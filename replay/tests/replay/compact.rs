@@ -1,12 +1,11 @@
 //! What `compact` makes of recorded workloads.
-#![allow(clippy::unwrap_used, reason = "test support")]
 
 use std::collections::BTreeMap;
 
 use vramsim_core::{DeviceId, Settings};
 use vramsim_replay::{Program, Slot, Step, Trial, TrialResult, replay};
 
-use crate::support::{Recording, corpus, samples};
+use crate::support::{Sample, corpus, samples};
 
 const WORKLOADS: [&str; 8] = [
     "bert_mlm",
@@ -20,7 +19,7 @@ const WORKLOADS: [&str; 8] = [
 ];
 
 /// The lowest peak that PyTorch reached on a default recording's workload, with no cap.
-fn least_pytorch_peak_bytes(all: &[Recording], default_name: &str) -> f64 {
+fn least_pytorch_peak_bytes(all: &[Sample], default_name: &str) -> f64 {
     let prefix = default_name.trim_end_matches("default");
     let recordings = all.iter().filter(|it| it.name.starts_with(prefix));
     let is_uncapped = |facts: &serde_json::Value| {
@@ -34,8 +33,8 @@ fn least_pytorch_peak_bytes(all: &[Recording], default_name: &str) -> f64 {
 }
 
 /// The default recordings of these workloads.
-fn recordings_of<'a>(all: &'a [Recording], workloads: &[&str]) -> Vec<&'a Recording> {
-    let is_wanted = |it: &&Recording| {
+fn recordings_of<'a>(all: &'a [Sample], workloads: &[&str]) -> Vec<&'a Sample> {
+    let is_wanted = |it: &&Sample| {
         it.name.strip_suffix(".default").is_some_and(|name| workloads.contains(&name))
     };
     let recordings: Vec<_> = all.iter().filter(is_wanted).collect();
@@ -44,7 +43,7 @@ fn recordings_of<'a>(all: &'a [Recording], workloads: &[&str]) -> Vec<&'a Record
 }
 
 /// The program, and its peak of requested bytes.
-fn recorded(recording: &Recording) -> (Program, u64) {
+fn recorded(recording: &Sample) -> (Program, u64) {
     let replayed =
         replay(&recording.snapshot(), DeviceId(0), &Default::default()).unwrap().unwrap();
     (replayed.program, replayed.stats.requested_bytes.all.peak)
@@ -57,7 +56,7 @@ fn run(program: &Program, limit_bytes: Option<u64>) -> TrialResult {
 }
 
 /// Each job must fit under a limit of `room` times its peak of requested bytes.
-fn check_reserved(all: &[Recording], room: f64) {
+fn check_reserved(all: &[Sample], room: f64) {
     let mut ratios = Vec::new();
     for recording in recordings_of(all, &WORKLOADS) {
         let ((program, requested_bytes), workload) = (recorded(recording), &recording.name);
@@ -75,7 +74,7 @@ fn check_reserved(all: &[Recording], room: f64) {
     assert!(geometric_mean <= 1.03 && ratios.iter().all(|&ratio| ratio <= 1.08), "{ratios:?}");
 }
 
-/// The room that every workload is measured to fit in. The target is 1.015.
+/// Every workload fits in this many times what it requests. The target is 1.015.
 const MEASURED_ROOM: f64 = 1.018;
 
 #[test]
@@ -95,16 +94,17 @@ fn every_workload_fits_in_the_target_of_one_and_a_half_percent_more() {
     check_reserved(&corpus("traces"), 1.015);
 }
 
-/// The program with its last step `times` more. A step ends with blocks of the same sizes as it began.
+/// The program with its last training step `times` more. A training step is found as a stretch that
+/// ends with as many blocks and bytes in use as it began with.
 fn with_last_step_repeated(program: &Program, times: usize) -> Program {
     const LEAST_STEP: usize = 1000;
-    let (mut live, mut states) = (BTreeMap::new(), Vec::new());
+    let (mut live, mut states, mut freed_sizes) = (BTreeMap::new(), Vec::new(), Vec::new());
     for entry in &program.entries {
-        match entry.step {
+        freed_sizes.push(match entry.step {
             Step::Allocate { block: Some(slot), size_bytes, .. } => live.insert(slot.0, size_bytes),
             Step::Free { block, .. } => live.remove(&block.0),
             _ => None,
-        };
+        });
         states.push((live.len(), live.values().sum::<u64>()));
     }
     let start_of = |end: usize| {
@@ -113,33 +113,21 @@ fn with_last_step_repeated(program: &Program, times: usize) -> Program {
     let (start, end) =
         (0..states.len()).rev().find_map(|end| Some((start_of(end)? + 1, end + 1))).unwrap();
 
-    // Each block gets a name of its own, and a free that finds its own gone takes another of that size.
-    let (mut repeated, mut sizes, mut names) = (program.clone(), BTreeMap::new(), BTreeMap::new());
-    let freed_sizes: Vec<_> = (program.entries.iter())
-        .map(|entry| match entry.step {
-            Step::Allocate { block: Some(slot), size_bytes, .. } => {
-                sizes.insert(slot.0, size_bytes).and(None)
-            }
-            Step::Free { block, .. } => sizes.remove(&block.0),
-            _ => None,
-        })
-        .collect();
+    // Each block gets a new slot. A free whose own block is gone takes another of that size.
+    let (mut repeated, mut sizes, mut slots) = (program.clone(), BTreeMap::new(), BTreeMap::new());
     repeated.entries.clear();
-    let mut born: BTreeMap<u32, u64> = BTreeMap::new();
-    let indices = (0..end).chain((0..times).flat_map(|_| start..end));
-    for (name, index) in (0..).zip(indices) {
+    for (new_slot, index) in (0..).zip((0..end).chain((0..times).flat_map(|_| start..end))) {
         let mut entry = program.entries[index].clone();
         match &mut entry.step {
             Step::Allocate { block: Some(slot), size_bytes, .. } => {
-                names.insert(slot.0, name);
-                born.insert(name, *size_bytes);
-                *slot = Slot(name);
+                slots.insert(std::mem::replace(&mut slot.0, new_slot), new_slot);
+                sizes.insert(new_slot, *size_bytes);
             }
             Step::Free { block, .. } => {
-                let is_it = |name: &u32| born.get(name).copied() == freed_sizes[index];
-                let own = names.remove(&block.0).filter(is_it);
-                *block = Slot(own.or_else(|| born.keys().rev().copied().find(is_it)).unwrap());
-                born.remove(&block.0);
+                let has_size = |slot: &u32| sizes.get(slot).copied() == freed_sizes[index];
+                let own = slots.remove(&block.0).filter(has_size);
+                *block = Slot(own.or_else(|| sizes.keys().copied().rfind(has_size)).unwrap());
+                sizes.remove(&block.0);
             }
             _ => {}
         }
@@ -148,7 +136,7 @@ fn with_last_step_repeated(program: &Program, times: usize) -> Program {
     repeated
 }
 
-fn check_warm_steps(all: &[Recording]) {
+fn check_warm_steps(all: &[Sample]) {
     for recording in recordings_of(all, &["bert_mlm", "gpt2_varlen"]) {
         let (program, _) = recorded(recording);
         let [warm, later] =

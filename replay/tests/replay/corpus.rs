@@ -2,7 +2,7 @@
 
 use vramsim_replay::{BoundKind, Options, ReplayError, replay};
 
-use crate::support::{Recording, corpus, exact, samples};
+use crate::support::{Sample, corpus, exact, samples};
 
 /// An `empty_cache` that releases nothing leaves no mark but this count.
 const UNDETERMINED_KEY: &str = "num_sync_all_streams";
@@ -18,7 +18,7 @@ const WITHOUT_CALLS: [&str; 8] = [
     "resnet_multiscale",
 ];
 
-fn check(recording: &Recording) {
+fn check(recording: &Sample) {
     let (name, facts) = (&recording.name, recording.facts());
     let replay = exact(name, &recording.snapshot());
     let inferred = &replay.inferred;

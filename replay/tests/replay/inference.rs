@@ -1,11 +1,11 @@
 //! What is inferred must be what the recorded program did.
 
-use vramsim_core::{Action, Allocator, DeviceId, Settings, Tag, TorchVersion};
+use vramsim_core::{Action, Allocator, Block, DeviceId, Settings, Tag, TorchVersion};
 use vramsim_replay::{BoundKind, Inferred, Options};
 use vramsim_sim::SimDevice;
-use vramsim_traces::{Snapshot, TraceEvent};
+use vramsim_traces::{DetailsId, Recorder, Snapshot, TraceEvent};
 
-use crate::support::{exact, sample, try_replay};
+use crate::support::{divergence_under, exact, sample, try_replay};
 
 fn inferred(name: &str) -> Inferred {
     exact(name, &sample(name)).inferred
@@ -18,26 +18,16 @@ fn without_stacks(name: &str) -> Snapshot {
 }
 
 #[test]
-fn four_graphs_and_a_pool_entered_twice_are_six_scopes_of_two_pools() {
+fn graphs_and_pools_are_as_many_scopes_as_the_program_opened() {
+    // Four graphs share one pool, and another pool is entered twice.
     for name in ["graphs_and_pools.default", "graphs_and_pools.expandable"] {
-        let inferred = inferred(name);
-        assert_eq!(
-            (inferred.pools, inferred.pool_scopes.len(), inferred.pool_releases.len()),
-            (2, 6, 2)
-        );
-        assert_eq!(inferred.bounds, []);
+        let Inferred { pools, pool_scopes, pool_releases, bounds, .. } = inferred(name);
+        assert_eq!((pools, pool_scopes.len(), pool_releases.len(), bounds.len()), (2, 6, 2, 0));
     }
-}
-
-#[test]
-fn two_captures_of_a_training_step_are_two_scopes() {
     assert_eq!(inferred("graph_training.default").pool_scopes.len(), 2);
-}
-
-#[test]
-fn reuse_within_a_capture_is_one_scope_and_no_call() {
-    let inferred = inferred("graph_streams.reuse");
-    assert_eq!((inferred.pool_scopes.len(), inferred.empty_cache_calls.len()), (1, 0));
+    // To reuse a block within a capture is neither another scope nor a call.
+    let reuse = inferred("graph_streams.reuse");
+    assert_eq!((reuse.pool_scopes.len(), reuse.empty_cache_calls.len()), (1, 0));
 }
 
 #[test]
@@ -48,12 +38,9 @@ fn a_pool_that_never_splits_is_recognised() {
 #[test]
 fn each_benchmark_search_is_one_empty_cache_with_or_without_stacks() {
     for name in ["cudnn_benchmark.default", "cudnn_benchmark.cap2g"] {
-        assert_eq!(inferred(name).empty_cache_calls.len(), 3, "{name}");
-        assert_eq!(
-            exact(name, &without_stacks(name)).inferred.empty_cache_calls.len(),
-            3,
-            "{name}"
-        );
+        for snapshot in [sample(name), without_stacks(name)] {
+            assert_eq!(exact(name, &snapshot).inferred.empty_cache_calls.len(), 3, "{name}");
+        }
     }
 }
 
@@ -84,18 +71,17 @@ fn expandable_segments_turned_on_part_way_are_followed() {
 
 #[test]
 fn a_history_without_one_of_the_two_free_events_replays() {
-    for skipped in [Action::FreeRequested, Action::FreeCompleted] {
-        let mut snapshot = sample("lora_checkpointed.tight");
+    for (name, skipped) in [
+        ("lora_checkpointed.tight", Action::FreeRequested),
+        ("lora_checkpointed.tight", Action::FreeCompleted),
+        // This one has delayed frees.
+        ("churn.expandable", Action::FreeRequested),
+    ] {
+        let mut snapshot = sample(name);
+        let ooms = exact(name, &snapshot).stats.num_ooms;
         snapshot.histories[0].retain(|event| event.action != skipped);
-        assert_eq!(exact("skipped", &snapshot).stats.num_ooms, 1);
+        assert_eq!(exact(name, &snapshot).stats.num_ooms, ooms);
     }
-}
-
-#[test]
-fn delayed_frees_replay_without_their_free_requested_events() {
-    let mut snapshot = sample("churn.expandable");
-    snapshot.histories[0].retain(|event| event.action != Action::FreeRequested);
-    exact("skipped", &snapshot);
 }
 
 #[test]
@@ -136,26 +122,29 @@ fn snapshot_markers_and_a_missing_final_state_change_nothing() {
     assert_eq!(exact("stripped", &snapshot).stats, stats);
 }
 
+/// What an allocator with these settings records of `requests`, whose blocks are still held.
+fn recorded<T>(
+    conf: &str,
+    settings: Settings,
+    requests: impl FnOnce(&dyn Fn(u64) -> Block<SimDevice>) -> T,
+) -> Snapshot {
+    let allocator = Allocator::new(SimDevice::builder().build(), settings).unwrap();
+    let mut recorder = Recorder::default();
+    recorder.record(&allocator, usize::MAX).unwrap();
+    let _held = requests(&|bytes| allocator.allocate(bytes, DeviceId(0).default_stream()).unwrap());
+    recorder.snapshot(&allocator, conf).unwrap()
+}
+
 #[test]
 fn a_later_release_is_recognised_by_how_it_breaks_ties() {
-    let (device, version) = (DeviceId(0), TorchVersion::new(2, 12));
-    let allocator = Allocator::new(
-        SimDevice::builder().build(),
-        Settings::default().with_torch_version(version),
-    )
-    .unwrap();
-    allocator.record_history(device, usize::MAX).unwrap();
-    // The simulated driver places the older of these two segments at the higher address.
-    drop([(); 2].map(|()| allocator.allocate(64 << 20, device.default_stream()).unwrap()));
-    let _held = allocator.allocate(64 << 20, device.default_stream()).unwrap();
-    let (mut events, mut snapshot) = (Vec::new(), Snapshot::default());
-    allocator.drain_history(device, &mut events).unwrap();
-    let recorded = events
-        .iter()
-        .map(|event| TraceEvent::new(event.action, event.address, event.size_bytes, event.stream));
-    snapshot.histories.push(recorded.collect());
-    snapshot.segments = allocator.segments(device).unwrap();
-
+    let version = TorchVersion::new(2, 12);
+    let mut snapshot = recorded("", Settings::default().with_torch_version(version), |allocate| {
+        // The simulated driver places the older of these two segments at the higher address.
+        drop([64 << 20; 2].map(allocate));
+        allocate(64 << 20)
+    });
+    // Events that name their pools would give the release away.
+    snapshot.histories[0].iter_mut().for_each(|event| event.details = DetailsId::NONE);
     assert_eq!(exact("ties", &snapshot).inferred.torch_version, Some(version));
 }
 
@@ -179,19 +168,8 @@ fn one_pass_gives_what_two_do() {
 fn a_recorded_list_of_divisions_is_read_as_its_release_read_it() {
     let (conf, version) = ("roundup_power2_divisions:[4:8,>:2]", TorchVersion::new(2, 8));
     let settings = Settings::parse_as_torch(conf, version).unwrap();
-    let allocator = Allocator::new(SimDevice::builder().build(), settings).unwrap();
-    let mut recorder = vramsim_traces::Recorder::default();
-    recorder.record(&allocator, usize::MAX).unwrap();
-    let request = vramsim_core::Request::new(
-        (4 << 20) + 1,
-        DeviceId(0).stream(vramsim_core::Stream::DEFAULT),
-    );
-    for _ in 0..2 {
-        allocator.raw().allocate(request).unwrap();
-    }
-    let snapshot = recorder.snapshot(&allocator, conf).unwrap();
-    let mut options = Options::default();
-    assert!(!try_replay(&snapshot, &options).is_ok_and(|today| today.first_divergence.is_none()));
-    options.torch_version = Some(version);
-    assert_eq!(try_replay(&snapshot, &options).unwrap().first_divergence, None);
+    let snapshot = recorded(conf, settings, |allocate| [(4 << 20) + 1; 2].map(allocate));
+    let today = try_replay(&snapshot, &Options::default());
+    assert!(!today.is_ok_and(|replay| replay.first_divergence.is_none()));
+    assert_eq!(divergence_under(&snapshot, |options| options.torch_version = Some(version)), None);
 }

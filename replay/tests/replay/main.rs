@@ -1,8 +1,10 @@
 //! Replay against real recordings, as they are and after being cut, altered or stripped.
+#![cfg(test)]
 
 mod altered;
 mod compact;
 mod corpus;
-mod cut;
 mod inference;
+mod mid_run;
+mod recorder;
 mod support;

@@ -1,5 +1,4 @@
 //! Finding recordings, and replaying them.
-#![allow(clippy::unwrap_used, clippy::panic, reason = "test support")]
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,13 +9,13 @@ use vramsim_traces::Snapshot;
 
 const SUFFIX: &str = ".pickle.xz";
 
-pub struct Recording {
+pub struct Sample {
     /// Such as `churn.cap`.
     pub name: String,
     path: PathBuf,
 }
 
-impl Recording {
+impl Sample {
     pub fn snapshot(&self) -> Snapshot {
         vramsim_traces::read_path(&self.path, |_| {}).unwrap()
     }
@@ -32,36 +31,43 @@ fn samples_folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../traces/samples")
 }
 
-fn recordings_in(folder: &Path) -> Vec<Recording> {
+fn recordings_in(folder: &Path) -> Vec<Sample> {
     let mut paths: Vec<_> =
         fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     paths.sort();
     let named = |path: PathBuf| {
         let name = path.file_name()?.to_str()?.strip_suffix(SUFFIX)?.to_owned();
-        Some(Recording { name, path })
+        Some(Sample { name, path })
     };
     let recordings: Vec<_> = paths.into_iter().filter_map(named).collect();
     assert!(!recordings.is_empty(), "no recordings in {}", folder.display());
     recordings
 }
 
-pub fn samples() -> Vec<Recording> {
+pub fn samples() -> Vec<Sample> {
     recordings_in(&samples_folder())
 }
 
 pub fn sample(name: &str) -> Snapshot {
-    Recording { name: name.to_owned(), path: samples_folder().join(format!("{name}{SUFFIX}")) }
+    Sample { name: name.to_owned(), path: samples_folder().join(format!("{name}{SUFFIX}")) }
         .snapshot()
 }
 
 /// The recordings in one folder of the full corpus.
-pub fn corpus(folder: &str) -> Vec<Recording> {
-    let root = std::env::var_os("VRAMSIM_CORPUS").unwrap_or_else(|| panic!("set VRAMSIM_CORPUS"));
-    recordings_in(&Path::new(&root).join(folder))
+pub fn corpus(folder: &str) -> Vec<Sample> {
+    let root = std::env::var_os("VRAMSIM_CORPUS").filter(|root| !root.is_empty());
+    recordings_in(&Path::new(&root.expect("set VRAMSIM_CORPUS")).join(folder))
 }
 
 pub fn try_replay(snapshot: &Snapshot, options: &Options) -> Result<Replay, ReplayError> {
     replay(snapshot, DeviceId(0), options).map(Option::unwrap)
+}
+
+/// The event at which the replay diverges under the options that `change` sets.
+pub fn divergence_under(snapshot: &Snapshot, change: impl FnOnce(&mut Options)) -> Option<usize> {
+    let mut options = Options::default();
+    change(&mut options);
+    try_replay(snapshot, &options).unwrap().first_divergence.map(|divergence| divergence.event)
 }
 
 pub fn replayed(snapshot: &Snapshot) -> Replay {

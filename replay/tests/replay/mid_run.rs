@@ -3,10 +3,10 @@
 use vramsim_core::Action;
 use vramsim_replay::Options;
 
-use crate::support::{Recording, corpus, exact, sample, samples, spread, try_replay};
+use crate::support::{Sample, corpus, exact, sample, samples, spread, try_replay};
 
 /// Describes each cut from which the recording does not replay exactly.
-fn failed_cuts(recording: &Recording, cuts: usize) -> Vec<String> {
+fn failed_cuts(recording: &Sample, cuts: usize) -> Vec<String> {
     let whole = recording.snapshot();
     let length = whole.histories.first().map_or(0, Vec::len);
     // The ages that garbage collection goes by cannot be rebuilt.
@@ -25,7 +25,7 @@ fn failed_cuts(recording: &Recording, cuts: usize) -> Vec<String> {
     spread(length, cuts).filter_map(failure).collect()
 }
 
-fn check_cuts(recordings: &[Recording], cuts: usize) {
+fn check_cuts(recordings: &[Sample], cuts: usize) {
     let failures: Vec<_> =
         recordings.iter().flat_map(|recording| failed_cuts(recording, cuts)).collect();
     assert!(failures.is_empty(), "{}", failures.join("\n"));

@@ -1,5 +1,4 @@
 //! What `Recorder` makes of a running allocator replays exactly.
-#![cfg(test)]
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
