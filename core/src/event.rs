@@ -29,7 +29,8 @@ pub enum Action {
 }
 
 impl Action {
-    const ALL: [Self; 9] = [
+    /// Every action.
+    pub const ALL: [Self; 9] = [
         Self::Alloc,
         Self::FreeRequested,
         Self::FreeCompleted,

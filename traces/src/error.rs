@@ -1,6 +1,6 @@
 //! Why a file could not be read.
 
-use std::{fmt, io};
+use std::io;
 
 const WANTED: &str = "a PyTorch memory snapshot, as torch.cuda.memory._dump_snapshot() writes it";
 
@@ -73,34 +73,47 @@ impl From<io::Error> for ReadError {
 }
 
 /// What an input is, when it is not a snapshot.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, derive_more::Display, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FileKind {
     /// Nothing, or only blanks.
+    #[display("an empty file")]
     Empty,
     /// A directory.
+    #[display("a directory")]
     Directory,
     /// Model weights, in the named format.
+    #[display("a model checkpoint ({_0})")]
     Checkpoint(&'static str),
     /// A trace in the Chrome format, as `torch.profiler` writes it.
+    #[display("a profiler trace (Chrome trace JSON)")]
     ProfilerTrace,
     /// The small text that stands for a file that Git LFS has not fetched.
+    #[display("a Git LFS pointer")]
     GitLfsPointer,
     /// A web page with no snapshot in it.
+    #[display("an HTML page with no snapshot embedded in it")]
     WebPage,
     /// A log or other text.
+    #[display("a log or other text")]
     Text,
     /// An archive or compressed file in the named format, which is not unpacked.
+    #[display("a {_0} archive")]
     Archive(&'static str),
     /// A pickle that would import the named object.
+    #[display("a pickle that imports {_0}")]
     ImportingPickle(String),
     /// A pickle of a protocol other than 2 to 5.
+    #[display("a pickle of an unsupported protocol")]
     UnsupportedPickle,
     /// A pickle of the described data.
+    #[display("a pickle of {_0}")]
     OtherPickle(String),
     /// JSON that holds the described data.
+    #[display("JSON that holds {_0}")]
     OtherJson(String),
     /// Binary data in no known format.
+    #[display("binary data in an unknown format")]
     Binary,
 }
 
@@ -118,26 +131,6 @@ impl FileKind {
             Self::ImportingPickle(_) => ", which imports nothing. Nothing was imported or run",
             Self::UnsupportedPickle => ", in protocol 2 to 5",
             _ => "",
-        }
-    }
-}
-
-impl fmt::Display for FileKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Empty => f.write_str("an empty file"),
-            Self::Directory => f.write_str("a directory"),
-            Self::Checkpoint(format) => write!(f, "a model checkpoint ({format})"),
-            Self::ProfilerTrace => f.write_str("a profiler trace (Chrome trace JSON)"),
-            Self::GitLfsPointer => f.write_str("a Git LFS pointer"),
-            Self::WebPage => f.write_str("an HTML page with no snapshot embedded in it"),
-            Self::Text => f.write_str("a log or other text"),
-            Self::Archive(format) => write!(f, "a {format} archive"),
-            Self::ImportingPickle(name) => write!(f, "a pickle that imports {name}"),
-            Self::UnsupportedPickle => f.write_str("a pickle of an unsupported protocol"),
-            Self::OtherPickle(content) => write!(f, "a pickle of {content}"),
-            Self::OtherJson(content) => write!(f, "JSON that holds {content}"),
-            Self::Binary => f.write_str("binary data in an unknown format"),
         }
     }
 }

@@ -6,12 +6,12 @@ use std::io::{self, BufReader, Read};
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde_json::error::Category;
 
-use crate::tree::{Builder, Value, Word};
-use crate::{FileKind, ReadError, limits};
+use crate::tree::{Builder, Key, Value};
+use crate::{FileKind, ReadError, Result, limits};
 
 const FORMAT: &str = "JSON";
 
-pub(crate) fn parse(input: &mut dyn Read, builder: &mut Builder<'_>) -> Result<Value, ReadError> {
+pub(crate) fn parse(input: &mut dyn Read, builder: &mut Builder<'_>) -> Result<Value> {
     let mut json = serde_json::Deserializer::from_reader(BufReader::with_capacity(64 << 10, input));
     let mut parser = Parser { builder, depth: 0, spare: Vec::new(), refusal: None };
     let root = parser
@@ -32,8 +32,8 @@ fn translate(error: serde_json::Error) -> ReadError {
     }
 }
 
-struct Parser<'a, 'gauge> {
-    builder: &'a mut Builder<'gauge>,
+struct Parser<'a, 'p> {
+    builder: &'a mut Builder<'p>,
     depth: usize,
     /// Empty item lists, kept for their capacity.
     spare: Vec<Vec<Value>>,
@@ -42,7 +42,7 @@ struct Parser<'a, 'gauge> {
 }
 
 impl Parser<'_, '_> {
-    fn carry<T, E: de::Error>(&mut self, result: Result<T, ReadError>) -> Result<T, E> {
+    fn carry<T, E: de::Error>(&mut self, result: Result<T>) -> Result<T, E> {
         result.map_err(|error| {
             self.refusal = Some(error);
             E::custom("refused")
@@ -58,7 +58,7 @@ impl Parser<'_, '_> {
     fn leave<E: de::Error>(
         &mut self,
         items: Vec<Value>,
-        sealed: Result<Value, ReadError>,
+        sealed: Result<Value>,
     ) -> Result<Value, E> {
         self.depth -= 1;
         self.spare.push(items);
@@ -66,10 +66,10 @@ impl Parser<'_, '_> {
     }
 
     /// Profiler traces run to gigabytes, so they are refused at their first telltale key.
-    fn refuse_profiler_key(&self, key: Value) -> Result<(), ReadError> {
+    fn refuse_profiler_key(&self, key: Value) -> Result<()> {
         let is_trace = match self.depth {
-            1 => key == Word::TraceEvents.value(),
-            2 => key == Word::Ph.value(),
+            1 => key == Key::TraceEvents.value(),
+            2 => key == Key::Ph.value(),
             _ => false,
         };
         if is_trace { Err(FileKind::ProfilerTrace.into()) } else { Ok(()) }

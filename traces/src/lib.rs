@@ -5,7 +5,7 @@
 //! [`Recording`] follows one device's memory through its history.
 //!
 //! ```text
-//! bytes -> input (decompress, decode) -> pickle or json -> tree (fold, intern) -> Snapshot
+//! bytes -> input (decompress, decode) -> pickle or json -> tree (compact, intern) -> Snapshot
 //! ```
 //!
 //! ```
@@ -53,3 +53,5 @@ pub use recording::{
     SegmentLifetime, Segments, State, Timeline, Usage, with_free_gaps,
 };
 pub use write::{write, write_path};
+
+type Result<T, E = ReadError> = std::result::Result<T, E>;

@@ -1,6 +1,23 @@
 //! The bounds past which a file is refused. `docs/formats.md` lists them for users.
 
-use crate::ReadError;
+use std::cell::Cell;
+
+use crate::{ReadError, Result};
+
+/// How much has been read and found so far. A decompression bomb yields many bytes and few records.
+#[derive(Debug, Default)]
+pub(crate) struct Progress {
+    /// The bytes taken from the input, before any decompression.
+    pub input_bytes: Cell<u64>,
+    /// The events, and the distinct stacks, lists and dicts, found so far.
+    pub records: Cell<u64>,
+}
+
+impl Progress {
+    pub fn count_record(&self) {
+        self.records.set(self.records.get() + 1);
+    }
+}
 
 /// One bound, with the words that report it.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +37,7 @@ impl Limit {
     }
 
     #[inline]
-    pub fn check(self, value: usize) -> Result<(), ReadError> {
+    pub fn check(self, value: usize) -> Result<()> {
         if value as u64 <= self.max { Ok(()) } else { Err(self.exceeded()) }
     }
 

@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
-use crate::input::{self, Gauge, Syntax};
+use crate::input::{self, Syntax};
+use crate::limits::Progress;
 use crate::tree::Builder;
 use crate::{FileKind, ReadError, Snapshot, json, pickle, rmm};
 
@@ -21,9 +22,9 @@ pub fn read_path(path: impl AsRef<Path>, progress: impl FnMut(u64)) -> Result<Sn
 /// The input is read once from start to end, so it may be a pipe, and needs no buffering.
 /// `progress` is called after each read with the number of input bytes consumed so far.
 pub fn read(input: impl Read, progress: impl FnMut(u64)) -> Result<Snapshot, ReadError> {
-    let gauge = Gauge::default();
-    let (syntax, mut content) = input::open(input, progress, &gauge)?;
-    let mut builder = Builder::new(&gauge);
+    let counts = Progress::default();
+    let (syntax, mut content) = input::open(input, progress, &counts)?;
+    let mut builder = Builder::new(&counts);
     match syntax {
         Syntax::Pickle => {
             let root = pickle::parse(&mut content, &mut builder)?;
@@ -31,7 +32,7 @@ pub fn read(input: impl Read, progress: impl FnMut(u64)) -> Result<Snapshot, Rea
             input::drain(content)?;
             Ok(snapshot)
         }
-        Syntax::RmmLog => rmm::parse(content, &gauge),
+        Syntax::RmmLog => rmm::parse(content, &counts),
         Syntax::Json => {
             let root = json::parse(&mut content, &mut builder)?;
             builder.finish(root, FileKind::OtherJson)
@@ -43,11 +44,11 @@ pub fn read(input: impl Read, progress: impl FnMut(u64)) -> Result<Snapshot, Rea
 /// [`read`]. Bytes that are not valid are replaced, and a line of over 16 MiB comes in parts.
 pub fn read_lines(input: impl Read, mut each: impl FnMut(&str)) -> Result<(), ReadError> {
     const LONGEST_LINE_BYTES: u64 = 16 << 20;
-    let gauge = Gauge::default();
-    let mut text = BufReader::new(input::open_text(input, &gauge)?);
+    let counts = Progress::default();
+    let mut text = BufReader::new(input::open_text(input, &counts)?);
     let mut line = Vec::new();
     while text.by_ref().take(LONGEST_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
-        gauge.count_record();
+        counts.count_record();
         each(String::from_utf8_lossy(&line).trim_end_matches(['\r', '\n']));
         line.clear();
     }

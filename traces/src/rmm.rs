@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 use vramsim_core::{Action, Stream};
 
 use crate::error::excerpt;
-use crate::input::Gauge;
-use crate::{ReadError, Snapshot, TraceEvent, limits};
+use crate::limits::Progress;
+use crate::{ReadError, Result, Snapshot, TraceEvent, limits};
 
 const FORMAT: &str = "RMM log";
 const DELIMITERS: [u8; 4] = *b",;\t|";
@@ -26,17 +26,13 @@ struct Header {
 }
 
 impl Header {
-    /// `None` for any other line, and the name of a column if the header lacks it.
+    /// `None` if the line is no header. If a header lacks a column, the error is that column's name.
     fn parse(line: &[u8]) -> Option<Result<Self, &'static str>> {
         DELIMITERS.into_iter().find_map(|delimiter| {
             let column = |name: &str| {
-                let is_letter = |byte: &u8| byte.is_ascii_alphabetic();
                 line.split(|&byte| byte == delimiter).position(|field| {
-                    field
-                        .iter()
-                        .filter(|byte| is_letter(byte))
-                        .map(u8::to_ascii_lowercase)
-                        .eq(name.bytes())
+                    let letters = field.iter().filter(|byte| byte.is_ascii_alphabetic());
+                    letters.map(u8::to_ascii_lowercase).eq(name.bytes())
                 })
             };
             let (time, stream) = (column("time"), column("stream"));
@@ -64,18 +60,14 @@ pub(crate) fn is_log(head: &[u8]) -> bool {
 }
 
 /// Reads up to the end of the header, and says how many lines that was.
-fn find_header(text: &mut impl BufRead) -> Result<(Header, u64), ReadError> {
+fn find_header(text: &mut impl BufRead) -> Result<(Header, u64)> {
     let (mut line, mut lines) = (Vec::new(), 0);
     for byte in text.bytes().chain([Ok(b'\n')]) {
         let byte = byte?;
         if !is_line_end(&byte) {
             line.push(byte);
         } else if let Some(header) = Header::parse(&std::mem::take(&mut line)) {
-            let lacks = |name| ReadError::BadRow {
-                format: FORMAT,
-                line: lines + 1,
-                problem: format!("it has no {name} column"),
-            };
+            let lacks = |name| bad_row(lines + 1, format!("it has no {name} column"));
             return Ok((header.map_err(lacks)?, lines + u64::from(byte == b'\n')));
         }
         lines += u64::from(byte == b'\n');
@@ -83,29 +75,34 @@ fn find_header(text: &mut impl BufRead) -> Result<(Header, u64), ReadError> {
     Err(ReadError::CutOff { format: FORMAT })
 }
 
-pub(crate) fn parse(content: impl Read, gauge: &Gauge) -> Result<Snapshot, ReadError> {
+pub(crate) fn parse(content: impl Read, counts: &Progress) -> Result<Snapshot> {
     let mut text = BufReader::new(content);
     let (header, lines_above) = find_header(&mut text)?;
-    // A last row that runs into this mark had no line end: its writer may have been killed.
+    // This byte ends up in the last row if that has no line end, as when its writer was killed.
     let text = text.chain(Cursor::new(b"\0"));
     let mut builder = ReaderBuilder::new();
     builder.delimiter(header.delimiter).has_headers(false).flexible(true).trim(Trim::All);
     let (mut rows, mut row, mut log) =
         (builder.from_reader(text), ByteRecord::new(), Log::default());
     while rows.read_byte_record(&mut row).map_err(io_error)? {
-        gauge.count_record();
+        counts.count_record();
         limits::EVENTS.check(log.events.len())?;
-        limits::events_in(gauge.input_bytes.get()).check(log.events.len())?;
+        limits::events_in(counts.input_bytes.get()).check(log.events.len())?;
         match log.add(header, &row) {
             Err(_) if row.as_slice().ends_with(b"\0") => break,
             Err(problem) => {
                 let line = lines_above + row.position().map_or(0, csv::Position::line);
-                return Err(ReadError::BadRow { format: FORMAT, line, problem });
+                return Err(bad_row(line, problem));
             }
             Ok(()) => {}
         }
     }
-    Ok(Snapshot::of_request_log(log.finish()))
+    let histories = vec![log.finish()];
+    Ok(Snapshot { histories, segments_missing: true, is_request_log: true, ..Snapshot::default() })
+}
+
+fn bad_row(line: u64, problem: String) -> ReadError {
+    ReadError::BadRow { format: FORMAT, line, problem }
 }
 
 fn io_error(error: csv::Error) -> ReadError {
@@ -187,12 +184,8 @@ impl Log {
             freed = Some(block);
         }
         if let Some(block) = freed {
-            let halves = [Action::FreeRequested, Action::FreeCompleted];
-            self.events.extend(halves.map(|action| TraceEvent {
-                action,
-                time_us: event.time_us,
-                ..block
-            }));
+            let free = |action| TraceEvent { action, time_us: event.time_us, ..block };
+            self.events.extend([Action::FreeRequested, Action::FreeCompleted].map(free));
         }
         if event.action == Action::Alloc {
             self.live.insert(event.address, event);

@@ -7,11 +7,11 @@ use std::io::{self, BufRead, ErrorKind, Read};
 use base64::engine::general_purpose::STANDARD;
 use base64::read::DecoderReader;
 
-use crate::{FileKind, ReadError};
+use crate::{FileKind, Result};
 
 const MARKER: &[u8] = br#""base64":""#;
 
-pub(super) fn embedded_pickle(mut page: impl BufRead) -> Result<impl Read, ReadError> {
+pub(super) fn embedded_pickle(mut page: impl BufRead) -> Result<impl Read> {
     let mut matched = 0;
     for byte in page.by_ref().bytes() {
         match byte? {

@@ -4,7 +4,6 @@ mod gzip;
 mod html;
 mod sniff;
 
-use std::cell::Cell;
 use std::io::{self, BufReader, Cursor, ErrorKind, Read};
 use std::ops::ControlFlow;
 
@@ -13,7 +12,8 @@ use liblzma::bufread::XzDecoder;
 use liblzma::stream::{CONCATENATED, Stream};
 
 use self::sniff::{HEAD_BYTES, Sniffed, Wrapper};
-use crate::{FileKind, ReadError, limits};
+use crate::limits::Progress;
+use crate::{FileKind, ReadError, Result, limits};
 
 const BUFFER_BYTES: usize = 64 << 10;
 
@@ -27,37 +27,19 @@ pub(crate) enum Syntax {
     RmmLog,
 }
 
-/// What has gone in and what has come of it, which tells a long file from a bomb.
-#[derive(Debug, Default)]
-pub(crate) struct Gauge {
-    /// The bytes taken from the input, before any decompression.
-    pub input_bytes: Cell<u64>,
-    /// The events, and the distinct stacks, lists and dicts, found so far.
-    pub records: Cell<u64>,
-}
-
-impl Gauge {
-    pub fn count_record(&self) {
-        self.records.set(self.records.get() + 1);
-    }
-}
-
 pub(crate) fn open<'a>(
     input: impl Read + 'a,
     progress: impl FnMut(u64) + 'a,
-    gauge: &'a Gauge,
-) -> Result<(Syntax, Content<'a>), ReadError> {
-    peel(input, progress, gauge, |head| match sniff::sniff(head)? {
+    counts: &'a Progress,
+) -> Result<(Syntax, Content<'a>)> {
+    peel(input, progress, counts, |head| match sniff::sniff(head)? {
         Sniffed::Content(syntax) => Ok(ControlFlow::Break(syntax)),
         Sniffed::Wrapped(wrapper) => Ok(ControlFlow::Continue(wrapper)),
     })
 }
 
 /// Opens text of any kind, as UTF-8.
-pub(crate) fn open_text<'a>(
-    input: impl Read + 'a,
-    gauge: &'a Gauge,
-) -> Result<Content<'a>, ReadError> {
+pub(crate) fn open_text<'a>(input: impl Read + 'a, counts: &'a Progress) -> Result<Content<'a>> {
     let look = |head: &[u8]| match sniff::sniff(head) {
         Ok(Sniffed::Content(Syntax::Pickle)) => Err(FileKind::Binary.into()),
         Ok(Sniffed::Content(Syntax::Json | Syntax::RmmLog) | Sniffed::Wrapped(Wrapper::Html))
@@ -65,17 +47,17 @@ pub(crate) fn open_text<'a>(
         Ok(Sniffed::Wrapped(wrapper)) => Ok(ControlFlow::Continue(wrapper)),
         Err(error) => Err(error),
     };
-    Ok(peel(input, |_| {}, gauge, look)?.1)
+    Ok(peel(input, |_| {}, counts, look)?.1)
 }
 
 /// Takes off the wrappers that `look` finds in the first bytes, until it finds the content.
 fn peel<'a, T>(
     input: impl Read + 'a,
     progress: impl FnMut(u64) + 'a,
-    gauge: &'a Gauge,
-    look: impl Fn(&[u8]) -> Result<ControlFlow<T, Wrapper>, ReadError>,
-) -> Result<(T, Content<'a>), ReadError> {
-    let mut content = Layer::guard(Source { input, progress, gauge }, "file", gauge);
+    counts: &'a Progress,
+    look: impl Fn(&[u8]) -> Result<ControlFlow<T, Wrapper>>,
+) -> Result<(T, Content<'a>)> {
+    let mut content = Layer::guard(Source { input, progress, counts }, "file", counts);
     for _ in 0..=limits::LAYERS.max {
         let mut head = Vec::with_capacity(HEAD_BYTES);
         content.by_ref().take(HEAD_BYTES as u64).read_to_end(&mut head)?;
@@ -83,36 +65,32 @@ fn peel<'a, T>(
         let whole = Box::new(Cursor::new(head).chain(content));
         match found {
             ControlFlow::Break(found) => return Ok((found, whole)),
-            ControlFlow::Continue(wrapper) => content = unwrap(wrapper, whole, gauge)?,
+            ControlFlow::Continue(wrapper) => content = unwrap(wrapper, whole, counts)?,
         }
     }
     Err(limits::LAYERS.exceeded())
 }
 
 /// Reads what follows a pickle, because compressed formats keep their checksums at the end.
-pub(crate) fn drain(content: Content<'_>) -> Result<(), ReadError> {
+pub(crate) fn drain(content: Content<'_>) -> Result<()> {
     io::copy(&mut content.take(limits::IDLE_BYTES.max / 2), &mut io::sink())?;
     Ok(())
 }
 
-fn unwrap<'a>(
-    wrapper: Wrapper,
-    content: Content<'a>,
-    gauge: &'a Gauge,
-) -> Result<Content<'a>, ReadError> {
+fn unwrap<'a>(wrapper: Wrapper, content: Content<'a>, counts: &'a Progress) -> Result<Content<'a>> {
     let mut content = BufReader::with_capacity(BUFFER_BYTES, content);
     let format = wrapper.name();
     Ok(match wrapper {
-        Wrapper::Gzip => Layer::guard(gzip::Members::new(content), format, gauge),
+        Wrapper::Gzip => Layer::guard(gzip::Members::new(content), format, counts),
         Wrapper::Xz => {
             let stream = Stream::new_stream_decoder(1 << limits::MAX_WINDOW_LOG, CONCATENATED)
                 .map_err(io::Error::from)?;
-            Layer::guard(XzDecoder::new_stream(content, stream), format, gauge)
+            Layer::guard(XzDecoder::new_stream(content, stream), format, counts)
         }
         Wrapper::Zstd => {
             let mut decoder = zstd::Decoder::with_buffer(content)?;
             decoder.window_log_max(limits::MAX_WINDOW_LOG)?;
-            Layer::guard(decoder, format, gauge)
+            Layer::guard(decoder, format, counts)
         }
         Wrapper::Utf8Mark => {
             content.read_exact(&mut [0; 3])?;
@@ -121,9 +99,9 @@ fn unwrap<'a>(
         Wrapper::Utf16(encoding) => {
             let mut builder = DecodeReaderBytesBuilder::new();
             builder.encoding(Some(encoding)).strip_bom(true);
-            Layer::guard(builder.build(content), format, gauge)
+            Layer::guard(builder.build(content), format, counts)
         }
-        Wrapper::Html => Layer::guard(html::embedded_pickle(content)?, format, gauge),
+        Wrapper::Html => Layer::guard(html::embedded_pickle(content)?, format, counts),
     })
 }
 
@@ -131,7 +109,7 @@ fn unwrap<'a>(
 struct Source<'a, R, P> {
     input: R,
     progress: P,
-    gauge: &'a Gauge,
+    counts: &'a Progress,
 }
 
 impl<R: Read, P: FnMut(u64)> Read for Source<'_, R, P> {
@@ -142,27 +120,27 @@ impl<R: Read, P: FnMut(u64)> Read for Source<'_, R, P> {
                 result => break result.map_err(ReadError::Io)?,
             }
         };
-        let total = self.gauge.input_bytes.get() + count as u64;
-        self.gauge.input_bytes.set(total);
+        let total = self.counts.input_bytes.get() + count as u64;
+        self.counts.input_bytes.set(total);
         (self.progress)(total);
         Ok(count)
     }
 }
 
-/// One decoder. Its errors are given its format's name, and its output has to lead somewhere.
+/// One decoder. It names its format in errors, and refuses a decompression bomb.
 struct Layer<'a, R> {
     decoder: R,
     format: &'static str,
-    gauge: &'a Gauge,
+    counts: &'a Progress,
     records_seen: u64,
-    /// The bytes produced since `gauge.records` last grew.
+    /// The bytes produced since `counts.records` last grew.
     idle_bytes: usize,
     total_bytes: usize,
 }
 
 impl<'a, R: Read + 'a> Layer<'a, R> {
-    fn guard(decoder: R, format: &'static str, gauge: &'a Gauge) -> Content<'a> {
-        Box::new(Self { decoder, format, gauge, records_seen: 0, idle_bytes: 0, total_bytes: 0 })
+    fn guard(decoder: R, format: &'static str, counts: &'a Progress) -> Content<'a> {
+        Box::new(Self { decoder, format, counts, records_seen: 0, idle_bytes: 0, total_bytes: 0 })
     }
 }
 
@@ -174,14 +152,14 @@ impl<R: Read> Read for Layer<'_, R> {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => ReadError::CutOff { format },
             Err(error) => ReadError::Damaged { format, problem: error.to_string() },
         })?;
-        if self.records_seen != self.gauge.records.get() {
-            self.records_seen = self.gauge.records.get();
+        if self.records_seen != self.counts.records.get() {
+            self.records_seen = self.counts.records.get();
             self.idle_bytes = 0;
         }
         self.idle_bytes += count;
         limits::IDLE_BYTES.check(self.idle_bytes)?;
         self.total_bytes = self.total_bytes.saturating_add(count);
-        limits::unpacked_bytes_of(self.gauge.input_bytes.get()).check(self.total_bytes)?;
+        limits::unpacked_bytes_of(self.counts.input_bytes.get()).check(self.total_bytes)?;
         Ok(count)
     }
 }

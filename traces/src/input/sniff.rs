@@ -5,7 +5,7 @@ use memchr::memmem;
 use serde::de::IgnoredAny;
 
 use super::Syntax;
-use crate::{FileKind, ReadError};
+use crate::{FileKind, ReadError, Result};
 
 /// How much [`sniff`] is shown, unless the file is shorter.
 pub(super) const HEAD_BYTES: usize = 4096;
@@ -46,7 +46,7 @@ impl Wrapper {
     }
 }
 
-pub(super) fn sniff(head: &[u8]) -> Result<Sniffed, ReadError> {
+pub(super) fn sniff(head: &[u8]) -> Result<Sniffed> {
     if let Some(kind) = foreign_binary(head) {
         return Err(kind.into());
     }

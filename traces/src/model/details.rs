@@ -2,7 +2,7 @@
 
 use vramsim_core::PoolId;
 
-use crate::interner::{Interner, Texts};
+use crate::interner::{Set, Texts};
 
 /// An index into a [`DetailsTable`]. Equal details have equal ids.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -40,7 +40,7 @@ pub(crate) struct Row {
 #[derive(Clone, Debug, Default)]
 pub struct DetailsTable {
     pub(crate) texts: Texts,
-    rows: Interner<Row>,
+    rows: Set<Row>,
 }
 
 impl DetailsTable {
@@ -60,7 +60,7 @@ impl DetailsTable {
         if row == Row::default() {
             DetailsId::NONE
         } else {
-            DetailsId(self.rows.intern(&[row]) + 1)
+            DetailsId(self.rows.insert_full(row).0 as u32 + 1)
         }
     }
 
@@ -79,6 +79,6 @@ impl DetailsTable {
     }
 
     fn row(&self, id: DetailsId) -> Option<&Row> {
-        self.rows.get(id.0.checked_sub(1)?).first()
+        self.rows.get_index(id.0.checked_sub(1)? as usize)
     }
 }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 pub(crate) use details::Row;
 pub use details::{DetailsId, DetailsTable, EventDetails};
 pub use settings::RecordedSettings;
+pub(crate) use stacks::StoredFrame;
 pub use stacks::{Frame, Stacks};
 use vramsim_core::{Action, DeviceId, SegmentInfo, Stream, Tag};
 
@@ -42,15 +43,6 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub(crate) fn of_request_log(events: Vec<TraceEvent>) -> Self {
-        Self {
-            histories: vec![events],
-            segments_missing: true,
-            is_request_log: true,
-            ..Self::default()
-        }
-    }
-
     /// The devices that have a segment or an event, in order.
     pub fn devices(&self) -> Vec<DeviceId> {
         let recorded = (0..).zip(&self.histories).filter(|(_, events)| !events.is_empty());

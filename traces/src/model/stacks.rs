@@ -2,7 +2,7 @@
 
 use vramsim_core::Tag;
 
-use crate::interner::{Interner, Texts};
+use crate::interner::{Interner, Set, Texts};
 
 /// One call in a stack, in Python or C++.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,11 +23,12 @@ impl<'a> Frame<'a> {
     }
 }
 
+/// A frame whose strings are ids in [`Stacks::texts`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct StoredFrame {
-    filename: u32,
-    name: u32,
-    line: u64,
+pub(crate) struct StoredFrame {
+    pub filename: u32,
+    pub name: u32,
+    pub line: u64,
 }
 
 /// The distinct stacks of a snapshot, tagged from 1. Equal stacks have equal tags, and the empty
@@ -35,8 +36,8 @@ struct StoredFrame {
 #[derive(Clone, Debug, Default)]
 pub struct Stacks {
     pub(crate) texts: Texts,
-    frames: Interner<StoredFrame>,
-    stacks: Interner<u32>,
+    pub(crate) frames: Set<StoredFrame>,
+    pub(crate) stacks: Interner<u32>,
 }
 
 impl Stacks {
@@ -53,7 +54,7 @@ impl Stacks {
         let mut ids = Vec::new();
         for Frame { filename, line, name } in frames {
             let (filename, name) = (self.texts.intern(filename), self.texts.intern(name));
-            ids.push(self.intern_frame(filename, line, name));
+            ids.push(self.frames.insert_full(StoredFrame { filename, name, line }).0 as u32);
         }
         self.intern_frame_ids(&ids)
     }
@@ -61,10 +62,6 @@ impl Stacks {
     /// Every tag in the table, in order, without [`Tag::NONE`].
     pub fn tags(&self) -> impl ExactSizeIterator<Item = Tag> + use<> {
         (1..self.stacks.len() as u32 + 1).map(Tag)
-    }
-
-    pub(crate) fn intern_frame(&mut self, filename: u32, line: u64, name: u32) -> u32 {
-        self.frames.intern(&[StoredFrame { filename, name, line }])
     }
 
     pub(crate) fn intern_frame_ids(&mut self, ids: &[u32]) -> Tag {
@@ -76,16 +73,8 @@ impl Stacks {
     }
 
     pub(crate) fn frame(&self, id: u32) -> Frame<'_> {
-        self.frames.get(id).first().map_or(Frame::new("", 0, ""), |frame| {
+        self.frames.get_index(id as usize).map_or(Frame::new("", 0, ""), |frame| {
             Frame::new(self.texts.get(frame.filename), frame.line, self.texts.get(frame.name))
         })
-    }
-
-    pub(crate) fn distinct_frames(&self) -> usize {
-        self.frames.len()
-    }
-
-    pub(crate) fn frames_in_all_stacks(&self) -> usize {
-        self.stacks.total_items()
     }
 }

@@ -1,13 +1,14 @@
 //! Lists and dicts while the pickle is still filling them.
 //!
-//! A pickle makes a container empty and adds to it in batches, and no opcode says that it is
-//! complete. So it stays a draft until it is put into another, referred to, or followed by a
-//! sibling. Only a container that holds itself is added to after that, and is refused.
+//! A pickle creates a container empty and adds to it in batches, and no opcode says that it is
+//! complete. So it stays a *draft* until it is put into another, referred to, or followed by a
+//! sibling, and is then *sealed* into a value. Only a container that holds itself is added to after
+//! that, and such a pickle is refused.
 
-use super::known_stacks::{reference, spelling};
-use super::{Machine, Step};
+use super::Machine;
+use super::known_stacks::{leading_references, reference};
 use crate::tree::Value;
-use crate::{FileKind, ReadError, limits};
+use crate::{FileKind, Result, limits};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Shape {
@@ -29,7 +30,7 @@ pub(super) struct Draft {
 
 impl Machine<'_, '_> {
     #[inline]
-    pub(super) fn open(&mut self, shape: Shape) -> Result<Value, ReadError> {
+    pub(super) fn open(&mut self, shape: Shape) -> Result<Value> {
         // A new container is never a dict's key, so a dict right below it is its sibling.
         if self.marks.last().is_some_and(|&mark| mark < self.stack.len())
             && let Some(&Value::Draft(below)) = self.stack.last()
@@ -41,7 +42,7 @@ impl Machine<'_, '_> {
     }
 
     #[inline]
-    fn new_draft(&mut self, shape: Shape) -> Result<Value, ReadError> {
+    fn new_draft(&mut self, shape: Shape) -> Result<Value> {
         let index = self.spare_drafts.pop().unwrap_or(self.drafts.len());
         if index == self.drafts.len() {
             limits::OPEN_CONTAINERS.check(index + 1)?;
@@ -53,7 +54,7 @@ impl Machine<'_, '_> {
 
     /// What memo entry `index` should hold for a draft, which can keep track of only one entry.
     #[inline]
-    pub(super) fn memoize_draft(&mut self, draft: usize, index: usize) -> Result<Value, ReadError> {
+    pub(super) fn memoize_draft(&mut self, draft: usize, index: usize) -> Result<Value> {
         let state = &mut self.drafts[draft];
         if state.memo_index.is_some() || state.sealed.is_some() {
             return self.seal(draft);
@@ -63,7 +64,7 @@ impl Machine<'_, '_> {
     }
 
     /// The finished form of a value that stays where it is on the stack.
-    pub(super) fn resolve(&mut self, value: Value) -> Result<Value, ReadError> {
+    pub(super) fn resolve(&mut self, value: Value) -> Result<Value> {
         match value {
             Value::Draft(draft) => self.seal(draft as usize),
             _ => Ok(value),
@@ -71,7 +72,7 @@ impl Machine<'_, '_> {
     }
 
     #[inline]
-    fn seal(&mut self, index: usize) -> Result<Value, ReadError> {
+    fn seal(&mut self, index: usize) -> Result<Value> {
         let draft = &mut self.drafts[index];
         if let Some(sealed) = draft.sealed {
             return Ok(sealed);
@@ -90,7 +91,7 @@ impl Machine<'_, '_> {
 
     /// Replaces the drafts on the stack, from `start` up, with finished values.
     #[inline]
-    pub(super) fn close_from(&mut self, start: usize) -> Step {
+    pub(super) fn close_from(&mut self, start: usize) -> Result<()> {
         for position in start..self.stack.len() {
             if let Value::Draft(draft) = self.stack[position] {
                 let draft = draft as usize;
@@ -104,7 +105,7 @@ impl Machine<'_, '_> {
 
     /// Finishes the values from `start` up, and finds the draft below that they go into.
     #[inline]
-    fn target(&mut self, start: usize, shape: Shape) -> Result<usize, ReadError> {
+    fn target(&mut self, start: usize, shape: Shape) -> Result<usize> {
         self.close_from(start)?;
         let floor = self.marks.last().copied().unwrap_or(0);
         match self.stack.get(floor..start).and_then(<[Value]>::last) {
@@ -121,7 +122,7 @@ impl Machine<'_, '_> {
     }
 
     #[inline]
-    pub(super) fn set_items(&mut self, start: usize) -> Step {
+    pub(super) fn set_items(&mut self, start: usize) -> Result<()> {
         let draft = self.target(start, Shape::Dict)?;
         if !(self.stack.len() - start).is_multiple_of(2) {
             return Err(self.damaged("a key with no value"));
@@ -131,7 +132,7 @@ impl Machine<'_, '_> {
         Ok(())
     }
 
-    pub(super) fn append_items(&mut self, start: usize) -> Step {
+    pub(super) fn append_items(&mut self, start: usize) -> Result<()> {
         let draft = self.target(start, Shape::List)?;
         let Draft { items, stack, .. } = &mut self.drafts[draft];
         if let Some(stack) = stack.take() {
@@ -141,7 +142,7 @@ impl Machine<'_, '_> {
     }
 
     /// Replaces the values from `start` up with a container of them.
-    pub(super) fn collect(&mut self, start: usize, shape: Shape) -> Step {
+    pub(super) fn collect(&mut self, start: usize, shape: Shape) -> Result<()> {
         let draft = self.new_draft(shape)?;
         self.stack.insert(start, draft);
         match shape {
@@ -153,7 +154,7 @@ impl Machine<'_, '_> {
     /// After a `MARK`: if references to frames and nothing else fill an empty list, takes them
     /// and their `APPENDS` in one go.
     #[inline]
-    pub(super) fn take_known_stack(&mut self) -> Result<bool, ReadError> {
+    pub(super) fn take_known_stack(&mut self) -> Result<bool> {
         let Some(&Value::Draft(index)) = self.stack.last() else { return Ok(false) };
         let draft = &self.drafts[index as usize];
         let is_empty_list = draft.shape == Shape::List
@@ -173,20 +174,20 @@ impl Machine<'_, '_> {
         Ok(true)
     }
 
-    fn learn_stack(&mut self) -> Result<Option<(Value, usize)>, ReadError> {
-        let Some(spelling) = spelling(self.input.ahead()) else { return Ok(None) };
-        if let Some(stack) = self.known_stacks.get(spelling) {
-            return Ok(Some((stack, spelling.len())));
+    fn learn_stack(&mut self) -> Result<Option<(Value, usize)>> {
+        let Some(references) = leading_references(self.input.ahead()) else { return Ok(None) };
+        if let Some(stack) = self.known_stacks.get(references) {
+            return Ok(Some((stack, references.len())));
         }
         let mut frames = Vec::new();
-        let mut rest = spelling;
+        let mut rest = references;
         while let Some((index, after)) = reference(rest) {
             let Some(frame @ Value::Frame(_)) = self.memo.get(index) else { return Ok(None) };
             frames.push(frame);
             rest = after;
         }
         let stack = self.builder.stack(&frames)?;
-        self.known_stacks.add(spelling, stack);
-        Ok(Some((stack, spelling.len())))
+        self.known_stacks.add(references, stack);
+        Ok(Some((stack, references.len())))
     }
 }

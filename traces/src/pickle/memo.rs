@@ -1,7 +1,7 @@
 //! The memo, through which a pickle refers back to what it has written.
 
 use crate::tree::Value;
-use crate::{ReadError, limits};
+use crate::{Result, limits};
 
 const KIND_BITS: u32 = 3;
 const VACANT: u32 = u32::MAX;
@@ -47,7 +47,7 @@ impl Memo {
 
     /// Stores `value`, and tells whether that replaced another.
     #[inline]
-    pub fn put(&mut self, index: usize, value: Value) -> Result<bool, ReadError> {
+    pub fn put(&mut self, index: usize, value: Value) -> Result<bool> {
         let entry = self.pack(value);
         if index >= self.entries.len() {
             limits::MEMO_ENTRIES.check(index.saturating_add(1))?;

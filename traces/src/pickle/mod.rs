@@ -15,13 +15,11 @@ use self::opcode as op;
 use self::window::Window;
 use crate::error::excerpt;
 use crate::tree::{Builder, Value};
-use crate::{FileKind, ReadError, limits};
+use crate::{FileKind, ReadError, Result, limits};
 
 const FORMAT: &str = "pickle";
 
-type Step = Result<(), ReadError>;
-
-pub(crate) fn parse(input: &mut dyn Read, builder: &mut Builder<'_>) -> Result<Value, ReadError> {
+pub(crate) fn parse(input: &mut dyn Read, builder: &mut Builder<'_>) -> Result<Value> {
     let mut machine = Machine {
         input: Window::new(input),
         builder,
@@ -35,14 +33,14 @@ pub(crate) fn parse(input: &mut dyn Read, builder: &mut Builder<'_>) -> Result<V
     loop {
         match machine.input.array()? {
             [op::STOP] => return machine.pop(),
-            [opcode] => machine.step(opcode)?,
+            [opcode] => machine.execute(opcode)?,
         }
     }
 }
 
-struct Machine<'a, 'gauge> {
+struct Machine<'a, 'p> {
     input: Window<'a>,
-    builder: &'a mut Builder<'gauge>,
+    builder: &'a mut Builder<'p>,
     stack: Vec<Value>,
     /// The stack's height at each open `MARK`. Nothing below the last one can be popped.
     marks: Vec<usize>,
@@ -55,7 +53,7 @@ struct Machine<'a, 'gauge> {
 
 impl Machine<'_, '_> {
     #[inline(always)]
-    fn step(&mut self, opcode: u8) -> Step {
+    fn execute(&mut self, opcode: u8) -> Result<()> {
         let value = match opcode {
             op::BINGET => self.recall::<1>()?,
             op::LONG_BINGET => self.recall::<4>()?,
@@ -74,12 +72,12 @@ impl Machine<'_, '_> {
             op::APPENDS | op::ADDITEMS => {
                 return self.marked().and_then(|start| self.append_items(start));
             }
-            _ => return self.rare_step(opcode),
+            _ => return self.execute_rare(opcode),
         };
         self.push(value)
     }
 
-    fn rare_step(&mut self, opcode: u8) -> Step {
+    fn execute_rare(&mut self, opcode: u8) -> Result<()> {
         let value = match opcode {
             op::NONE => Value::None,
             op::NEWTRUE => Value::True,
@@ -100,7 +98,7 @@ impl Machine<'_, '_> {
     }
 
     /// The remaining opcodes, which do something other than push a value.
-    fn rare_command(&mut self, opcode: u8) -> Step {
+    fn rare_command(&mut self, opcode: u8) -> Result<()> {
         match opcode {
             op::PROTO => match self.input.array()? {
                 [2..=5] => Ok(()),
@@ -132,7 +130,7 @@ impl Machine<'_, '_> {
     }
 
     /// Why an opcode that plain data never needs is refused.
-    fn refusal(&mut self, opcode: u8) -> Result<ReadError, ReadError> {
+    fn refusal(&mut self, opcode: u8) -> Result<ReadError> {
         let (module, name) = match opcode {
             op::GLOBAL | op::INST => (excerpt(&self.input.line()?), excerpt(&self.input.line()?)),
             op::STACK_GLOBAL => {
@@ -160,7 +158,7 @@ impl Machine<'_, '_> {
     }
 
     #[inline(always)]
-    fn push(&mut self, value: Value) -> Step {
+    fn push(&mut self, value: Value) -> Result<()> {
         if self.stack.len() == self.stack.capacity() {
             self.builder.check_loose_values(self.stack.len())?;
         }
@@ -170,7 +168,7 @@ impl Machine<'_, '_> {
 
     /// Where the top `count` values start.
     #[inline]
-    fn last(&self, count: usize) -> Result<usize, ReadError> {
+    fn last(&self, count: usize) -> Result<usize> {
         let floor = self.marks.last().copied().unwrap_or(0);
         let start = self.stack.len().checked_sub(count).filter(|&start| start >= floor);
         start.ok_or_else(|| self.damaged("an opcode with too few values"))
@@ -178,23 +176,23 @@ impl Machine<'_, '_> {
 
     /// Closes the last mark, and tells where the values above it start.
     #[inline]
-    fn marked(&mut self) -> Result<usize, ReadError> {
+    fn marked(&mut self) -> Result<usize> {
         self.marks.pop().ok_or_else(|| self.damaged("the end of a group that never began"))
     }
 
     #[inline]
-    fn top(&self) -> Result<Value, ReadError> {
+    fn top(&self) -> Result<Value> {
         Ok(self.stack[self.last(1)?])
     }
 
-    fn pop(&mut self) -> Result<Value, ReadError> {
+    fn pop(&mut self) -> Result<Value> {
         let start = self.last(1)?;
         self.close_from(start)?;
         Ok(self.stack.remove(start))
     }
 
     #[inline]
-    fn mark(&mut self) -> Step {
+    fn mark(&mut self) -> Result<()> {
         if self.take_known_stack()? {
             return Ok(());
         }
@@ -203,7 +201,7 @@ impl Machine<'_, '_> {
     }
 
     #[inline(always)]
-    fn recall<const N: usize>(&mut self) -> Result<Value, ReadError> {
+    fn recall<const N: usize>(&mut self) -> Result<Value> {
         let index = self.input.unsigned::<N>()? as usize;
         match self.memo.get(index) {
             Some(draft @ Value::Draft(_)) => self.resolve(draft),
@@ -212,7 +210,7 @@ impl Machine<'_, '_> {
         }
     }
 
-    fn put(&mut self, index: u64) -> Step {
+    fn put(&mut self, index: u64) -> Result<()> {
         // Picklers count up from 0 or 1, and every entry takes bytes to write.
         if index > self.input.offset() + (1 << 16) {
             return Err(self.damaged("a memo index past the limit for its length"));
@@ -221,7 +219,7 @@ impl Machine<'_, '_> {
     }
 
     #[inline]
-    fn memoize(&mut self, index: usize) -> Step {
+    fn memoize(&mut self, index: usize) -> Result<()> {
         limits::memo_entries_in(self.builder.input_bytes()).check(index)?;
         let mut value = self.top()?;
         match value {
@@ -236,7 +234,7 @@ impl Machine<'_, '_> {
     }
 
     /// An integer as text, which Python 2 writes for 64-bit values even in protocol 2.
-    fn decimal(&mut self) -> Result<Value, ReadError> {
+    fn decimal(&mut self) -> Result<Value> {
         let number = self.input.line()?.trim_end_matches('L').parse();
         number.map(Value::integer).map_err(|_| self.damaged("a malformed integer"))
     }

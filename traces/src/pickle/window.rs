@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use super::FORMAT;
-use crate::{ReadError, limits};
+use crate::{ReadError, Result, limits};
 
 /// Small enough to stay in the processor's cache between being read and being parsed.
 const WINDOW_BYTES: usize = 128 << 10;
@@ -40,7 +40,7 @@ impl<'a> Window<'a> {
     }
 
     #[inline]
-    pub fn take(&mut self, count: usize) -> Result<&[u8], ReadError> {
+    pub fn take(&mut self, count: usize) -> Result<&[u8]> {
         if self.end - self.start < count {
             self.refill(count)?;
         }
@@ -49,7 +49,7 @@ impl<'a> Window<'a> {
     }
 
     #[inline]
-    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], ReadError> {
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
         let mut array = [0; N];
         array.copy_from_slice(self.take(N)?);
         Ok(array)
@@ -57,7 +57,7 @@ impl<'a> Window<'a> {
 
     /// A little-endian number of `N` bytes.
     #[inline]
-    pub fn unsigned<const N: usize>(&mut self) -> Result<u64, ReadError> {
+    pub fn unsigned<const N: usize>(&mut self) -> Result<u64> {
         let mut bytes = [0; 8];
         bytes[..N].copy_from_slice(self.take(N)?);
         Ok(u64::from_le_bytes(bytes))
@@ -65,14 +65,14 @@ impl<'a> Window<'a> {
 
     /// Bytes that follow a length of `N` bytes.
     #[inline]
-    pub fn counted<const N: usize>(&mut self) -> Result<&[u8], ReadError> {
+    pub fn counted<const N: usize>(&mut self) -> Result<&[u8]> {
         let count = usize::try_from(self.unsigned::<N>()?).unwrap_or(usize::MAX);
         limits::STRING_BYTES.check(count)?;
         self.take(count)
     }
 
     /// A line of text, of which only names and numbers are ever wanted.
-    pub fn line(&mut self) -> Result<String, ReadError> {
+    pub fn line(&mut self) -> Result<String> {
         let mut line = Vec::new();
         loop {
             match self.array()? {
@@ -84,7 +84,7 @@ impl<'a> Window<'a> {
     }
 
     #[cold]
-    fn refill(&mut self, count: usize) -> Result<(), ReadError> {
+    fn refill(&mut self, count: usize) -> Result<()> {
         self.buffer.copy_within(self.start..self.end, 0);
         self.base_offset += self.start as u64;
         (self.start, self.end) = (0, self.end - self.start);

@@ -110,10 +110,8 @@ impl Segments {
             if let Some(id) = segments.index_at_end(segment.address) {
                 let known = &segments[id];
                 let kind = (segment.stream, segment.size_class, segment.is_expandable);
-                if let Some(created) = known
-                    .created
-                    .filter(|_| kind != (known.stream, known.class, known.is_expandable()))
-                {
+                let differs = kind != (known.stream, known.class, known.is_expandable());
+                if let Some(created) = known.created.filter(|_| differs) {
                     let problem = "has another stream or type in the final segments";
                     return Err(Inconsistency::at(created, &events[created], problem));
                 }
@@ -176,21 +174,13 @@ impl Segments {
             segment.created.is_none_or(|created| created <= event)
                 && segment.released.is_none_or(|released| event <= released)
         };
-        let below = self
-            .lifetimes
-            .iter()
-            .enumerate()
-            .filter(|(_, segment)| is_alive(segment) && segment.base <= address);
-        below.max_by_key(|(_, segment)| segment.base).map(|(id, _)| id)
+        let below = (0..self.len()).filter(|&id| is_alive(&self[id]) && self[id].base <= address);
+        below.max_by_key(|&id| self[id].base)
     }
 
     /// What was reserved when the history began.
     pub fn start_bytes(&self) -> u64 {
-        self.lifetimes
-            .iter()
-            .flat_map(|segment| &segment.start_runs)
-            .map(|run| run.end - run.start)
-            .sum()
+        self.iter().flat_map(|segment| &segment.start_runs).map(|run| run.end - run.start).sum()
     }
 
     /// The most that the allocator grew to at this event or a later one; 0 if it never grew again.
@@ -352,12 +342,9 @@ fn segments_at_start(
     settings: &Settings,
 ) -> Result<Vec<SegmentLifetime>, Inconsistency> {
     let events = recording.indexed_events().filter(|(_, it)| it.is_growth() || it.is_release());
-    let mut extents = (events.map(|(index, it)| (index, it.address, it.size_bytes))).chain(
-        recording
-            .final_segments()
-            .iter()
-            .map(|it| (recording.events.len(), it.address, it.size_bytes)),
-    );
+    let finals = recording.final_segments().iter();
+    let finals = finals.map(|it| (recording.events.len(), it.address, it.size_bytes));
+    let mut extents = events.map(|(index, it)| (index, it.address, it.size_bytes)).chain(finals);
     if let Some((event, address, _)) = extents.find(|&(_, at, bytes)| !is_plausible(at, bytes)) {
         let problem = format!("no device has memory like the segment at {address:#x}");
         return Err(Inconsistency { event, problem });
@@ -374,6 +361,7 @@ fn segments_at_start(
             ..SegmentLifetime::new(&event, segment.size_class)
         });
     }
+    // A large unmap may be of small pages or large ones. A block that was freed there tells which.
     let (mut has_class, mut classless) = (vec![true; known.len()], 0);
     for (index, event) in recording.indexed_events().rev() {
         if event.is_growth() {
@@ -384,18 +372,13 @@ fn segments_at_start(
             held.remove(event.extent());
         } else if event.is_release() {
             if held.overlaps(&event.extent()) {
-                return Err(Inconsistency::at(
-                    index,
-                    event,
-                    "is released, yet is still held later",
-                ));
+                let problem = "is released, yet is still held later";
+                return Err(Inconsistency::at(index, event, problem));
             }
             let is_small = event.size_bytes < settings.page_bytes(SizeClass::Large).min(10 << 20);
             held.insert(event.extent(), known.len());
-            known.push(SegmentLifetime::new(
-                event,
-                if is_small { SizeClass::Small } else { SizeClass::Large },
-            ));
+            let class = if is_small { SizeClass::Small } else { SizeClass::Large };
+            known.push(SegmentLifetime::new(event, class));
             has_class.push(event.action == Action::SegmentFree || is_small);
             classless += usize::from(has_class.last() == Some(&false));
         } else if classless > 0
@@ -412,10 +395,8 @@ fn segments_at_start(
         return Err(Inconsistency { event: recording.first, problem });
     }
     let pieces = held.into_iter().map(|(run, id)| {
-        (
-            SegmentLifetime { base: run.start, start_runs: vec![run], ..known[id].clone() },
-            has_class[id],
-        )
+        let piece = SegmentLifetime { base: run.start, start_runs: vec![run], ..known[id].clone() };
+        (piece, has_class[id])
     });
     Ok(join_into_ranges(pieces, settings))
 }
@@ -432,11 +413,8 @@ fn join_into_ranges(
         {
             let is_near = piece.base - last_run.end <= same_range_bytes(settings);
             let is_same_pool = last.pool.zip(piece.pool).map_or(is_near, |(a, b)| a == b);
-            if is_near
-                && piece.stream == last.stream
-                && piece.is_expandable()
-                && last.is_expandable()
-            {
+            let are_expandable = piece.is_expandable() && last.is_expandable();
+            if is_near && piece.stream == last.stream && are_expandable {
                 match (*last_has_class, has_class) {
                     (_, false) => piece.class = last.class,
                     (false, true) => (last.class, *last_has_class) = (piece.class, true),

@@ -5,12 +5,12 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 use vramsim_core::Action;
 
-use super::fields::{Checked, Fault, Fields};
-use super::{Tables, Value, Word};
+use super::fields::{Checked, FieldError, Fields};
+use super::{Key, Tables, Value};
 use crate::model::Row;
 use crate::{DetailsId, DetailsTable, TraceEvent, limits};
 
-/// The first few names are resolved ahead, which is quicker than comparing text for each event.
+/// These names are interned beforehand, so that most events need no comparison of text.
 const COMMON_ACTIONS: [Action; 3] = [Action::Alloc, Action::FreeRequested, Action::FreeCompleted];
 
 pub(super) struct EventReader {
@@ -40,19 +40,19 @@ impl EventReader {
 
     #[inline]
     pub fn read(&mut self, tables: &Tables, fields: &Fields<'_>) -> Checked<TraceEvent> {
-        let text_id = |value| tables.text_id(value);
-        let name = fields.required(Word::Action, text_id)?;
+        let label = |key| fields.optional(key, Tables::text_id);
+        let name = fields.required(Key::Action, Tables::text_id)?;
         let action = match self.common_action_names.iter().position(|&known| known == name) {
             Some(index) => Some(COMMON_ACTIONS[index]),
             None => Action::from_name(tables.stacks.texts.get(name)),
         };
-        let (address, size_bytes) = extent(tables, fields, action)?;
+        let (address, size_bytes) = extent(fields, action)?;
         let details = Row {
-            pool: fields.optional(Word::PoolId, |value| tables.pool(value))?,
+            pool: fields.optional(Key::PoolId, Tables::pool)?,
             labels: [
-                fields.optional(Word::CompileContext, text_id)?.filter(|&id| id != self.no_context),
-                fields.optional(Word::UserMetadata, text_id)?.filter(|&id| id != self.no_metadata),
-                fields.optional(Word::InternalMetadata, text_id)?,
+                label(Key::CompileContext)?.filter(|&id| id != self.no_context),
+                label(Key::UserMetadata)?.filter(|&id| id != self.no_metadata),
+                label(Key::InternalMetadata)?,
                 action.is_none().then_some(name),
             ],
         };
@@ -60,9 +60,9 @@ impl EventReader {
             action: action.unwrap_or(Action::Snapshot),
             address,
             size_bytes,
-            stream: fields.or_default(Word::Stream, |value| tables.stream(value))?,
-            stack: fields.or_default(Word::Frames, |value| tables.stack(value))?,
-            time_us: fields.or_default(Word::TimeUs, |value| time_us(tables, value))?,
+            stream: fields.or_default(Key::Stream, Tables::stream)?,
+            stack: fields.or_default(Key::Frames, Tables::stack)?,
+            time_us: fields.or_default(Key::TimeUs, Tables::time_us)?,
             details: self.intern(tables, details),
         })
     }
@@ -87,8 +87,10 @@ impl EventReader {
         let mut index = 0;
         for &item in tables.items(list)? {
             let Some(run) = item.as_run() else {
-                let fault = tables.fields(item).and_then(|fields| self.read(tables, &fields)).err();
-                return Err(fault.unwrap_or_else(|| Fault::new("is no history entry")).at(index));
+                let error = tables.fields(item).and_then(|fields| self.read(tables, &fields)).err();
+                return Err(error
+                    .unwrap_or_else(|| FieldError::new("is no history entry"))
+                    .at(index));
             };
             index += run.len();
             limits::EVENTS.check(index)?;
@@ -100,38 +102,18 @@ impl EventReader {
 
 /// An event's address and size.
 #[inline]
-fn extent(tables: &Tables, fields: &Fields<'_>, action: Option<Action>) -> Checked<(u64, u64)> {
-    let wrapping = |value| tables.wrapping(value);
+fn extent(fields: &Fields<'_>, action: Option<Action>) -> Checked<(u64, u64)> {
+    let or_zero = |key| fields.or_default(key, Tables::wrapping);
     Ok(match action {
         Some(Action::Oom) => {
-            (fields.or_default(Word::DeviceFree, wrapping)?, fields.required(Word::Size, wrapping)?)
+            (or_zero(Key::DeviceFree)?, fields.required(Key::Size, Tables::wrapping)?)
         }
-        Some(Action::Snapshot) | None => {
-            (fields.or_default(Word::Addr, wrapping)?, fields.or_default(Word::Size, wrapping)?)
-        }
+        Some(Action::Snapshot) | None => (or_zero(Key::Addr)?, or_zero(Key::Size)?),
         Some(_) => {
-            let address = fields.required(Word::Addr, |value| tables.unsigned(value))?;
-            (address, fields.required(Word::Size, |value| tables.size(value, address))?)
+            let address = fields.required(Key::Addr, Tables::unsigned)?;
+            (address, fields.required(Key::Size, |tables, value| tables.size(value, address))?)
         }
     })
-}
-
-/// A time before the epoch comes from a clock that was not set, and counts as none.
-#[inline]
-pub(super) fn time_us(tables: &Tables, value: Value) -> Checked<u64> {
-    match value {
-        Value::Unsigned(time_us) => Ok(time_us),
-        _ => Ok(tables.number(value)? as u64),
-    }
-}
-
-/// A frame's file name, line and function name.
-pub(super) fn frame(tables: &Tables, fields: &Fields<'_>) -> Checked<(u32, u64, u32)> {
-    let filename = fields.required(Word::Filename, |value| tables.text_id(value))?;
-    let name = fields.required(Word::Name, |value| tables.text_id(value))?;
-    let line = fields.or_default(Word::Line, |value| tables.wrapping(value))?;
-    // An unknown line is -1, which PyTorch writes as an unsigned number.
-    Ok((filename, if line >= 1 << 63 { 0 } else { line }, name))
 }
 
 /// Cuts `events` into the histories that `runs` lists, copying as little as it can.

@@ -1,26 +1,27 @@
-//! Typed access to values, with faults that learn their place on the way up.
+//! Typed access to values. An error gains the path to its field as it is passed up.
 
 use std::sync::Arc;
 
 use vramsim_core::{DeviceId, PoolId, Stream, Tag};
 
-use super::{Tables, Value, Word, events};
+use super::{Key, Tables, Value};
 use crate::error::excerpt;
+use crate::model::StoredFrame;
 use crate::{ReadError, limits};
 
 /// A [`ReadError`] whose place, if it has one, is still relative.
 #[derive(Debug)]
-pub(super) struct Fault(Box<ReadError>);
+pub(super) struct FieldError(Box<ReadError>);
 
-pub(super) type Checked<T> = Result<T, Fault>;
+pub(super) type Checked<T> = Result<T, FieldError>;
 
-impl Fault {
+impl FieldError {
     #[cold]
     pub fn new(problem: impl Into<String>) -> Self {
         ReadError::Invalid { place: String::new(), problem: problem.into() }.into()
     }
 
-    /// The same fault, seen from the container that has it under `step`.
+    /// Puts a key or an index in front of the path.
     #[cold]
     pub fn within(mut self, step: &str) -> Self {
         if let ReadError::Invalid { place, .. } = &mut *self.0 {
@@ -35,31 +36,32 @@ impl Fault {
     }
 }
 
-impl From<ReadError> for Fault {
+impl From<ReadError> for FieldError {
     fn from(error: ReadError) -> Self {
         Self(Box::new(error))
     }
 }
 
-impl From<Fault> for ReadError {
-    fn from(fault: Fault) -> Self {
-        *fault.0
+impl From<FieldError> for ReadError {
+    fn from(error: FieldError) -> Self {
+        *error.0
     }
 }
 
-const HOT_WORDS: usize = Word::DeviceTraces as usize + 1;
+const HOT_KEYS: usize = Key::DeviceTraces as usize + 1;
 
 /// A dict's values by key. As in Python the last duplicate wins; `None` counts as absent.
 pub(super) struct Fields<'a> {
     /// The values of the keys that every dict is asked for.
-    hot: [Value; HOT_WORDS],
+    hot: [Value; HOT_KEYS],
     items: &'a [Value],
+    tables: &'a Tables,
 }
 
 impl<'a> Fields<'a> {
     #[inline]
-    pub fn new(items: &'a [Value]) -> Self {
-        let mut hot = [Value::None; HOT_WORDS];
+    pub fn new(tables: &'a Tables, items: &'a [Value]) -> Self {
+        let mut hot = [Value::None; HOT_KEYS];
         for pair in items.chunks_exact(2) {
             if let Value::Text(key) = pair[0]
                 && let Some(slot) = hot.get_mut(key as usize)
@@ -67,7 +69,7 @@ impl<'a> Fields<'a> {
                 *slot = pair[1];
             }
         }
-        Self { hot, items }
+        Self { hot, items, tables }
     }
 
     pub fn pairs(&self) -> impl DoubleEndedIterator<Item = (Value, Value)> + use<'a> {
@@ -75,7 +77,7 @@ impl<'a> Fields<'a> {
     }
 
     #[inline]
-    pub fn get(&self, key: Word) -> Option<Value> {
+    pub fn get(&self, key: Key) -> Option<Value> {
         let value = match self.hot.get(key as usize) {
             Some(&value) => value,
             None => self.pairs().rfind(|pair| pair.0 == key.value())?.1,
@@ -84,33 +86,40 @@ impl<'a> Fields<'a> {
     }
 
     #[inline]
-    pub fn optional<T>(
-        &self,
-        key: Word,
-        read: impl FnOnce(Value) -> Checked<T>,
-    ) -> Checked<Option<T>> {
-        self.get(key).map(|value| read(value).map_err(|fault| fault.within(key.text()))).transpose()
+    pub fn optional<T>(&self, key: Key, read: impl Read<'a, T>) -> Checked<Option<T>> {
+        let value = self.get(key).map(|value| read(self.tables, value));
+        value.transpose().map_err(|error| error.within(key.text()))
     }
 
     #[inline]
-    pub fn required<T>(&self, key: Word, read: impl FnOnce(Value) -> Checked<T>) -> Checked<T> {
-        self.optional(key, read)?.ok_or_else(|| Fault::new("is missing").within(key.text()))
+    pub fn required<T>(&self, key: Key, read: impl Read<'a, T>) -> Checked<T> {
+        self.optional(key, read)?.ok_or_else(|| FieldError::new("is missing").within(key.text()))
     }
 
     #[inline]
-    pub fn or_default<T: Default>(
-        &self,
-        key: Word,
-        read: impl FnOnce(Value) -> Checked<T>,
-    ) -> Checked<T> {
+    pub fn or_default<T: Default>(&self, key: Key, read: impl Read<'a, T>) -> Checked<T> {
         Ok(self.optional(key, read)?.unwrap_or_default())
+    }
+
+    /// The dict as a stack frame.
+    pub fn frame(&self) -> Checked<StoredFrame> {
+        let filename = self.required(Key::Filename, Tables::text_id)?;
+        let name = self.required(Key::Name, Tables::text_id)?;
+        let line = self.or_default(Key::Line, Tables::wrapping)?;
+        // An unknown line is -1, which PyTorch writes as an unsigned number.
+        Ok(StoredFrame { filename, name, line: if line >= 1 << 63 { 0 } else { line } })
     }
 }
 
+/// Reads a value as a `T`, as most methods of [`Tables`] do.
+pub(super) trait Read<'a, T>: FnOnce(&'a Tables, Value) -> Checked<T> {}
+
+impl<'a, T, F: FnOnce(&'a Tables, Value) -> Checked<T>> Read<'a, T> for F {}
+
 impl Tables {
     #[cold]
-    pub fn mismatch(&self, value: Value, wanted: &str) -> Fault {
-        Fault::new(format!("is {}, but should be {wanted}", self.describe(value)))
+    pub fn mismatch(&self, value: Value, wanted: &str) -> FieldError {
+        FieldError::new(format!("is {}, but should be {wanted}", self.describe(value)))
     }
 
     pub fn describe(&self, value: Value) -> String {
@@ -182,6 +191,15 @@ impl Tables {
         }
     }
 
+    /// A time before the epoch comes from a clock that was not set, and counts as none.
+    #[inline]
+    pub fn time_us(&self, value: Value) -> Checked<u64> {
+        match value {
+            Value::Unsigned(time_us) => Ok(time_us),
+            _ => Ok(self.number(value)? as u64),
+        }
+    }
+
     pub fn flag(&self, value: Value) -> Checked<bool> {
         match value {
             Value::True | Value::Unsigned(1) => Ok(true),
@@ -222,7 +240,7 @@ impl Tables {
         if let Value::List(id) = value
             && let &[first, second] = self.containers.get(id as u32)
         {
-            let part = |index, value| self.wrapping(value).map_err(|fault| fault.at(index));
+            let part = |index, value| self.wrapping(value).map_err(|error| error.at(index));
             return Ok(PoolId(part(0, first)?, part(1, second)?));
         }
         Err(self.mismatch(value, "a pair of numbers"))
@@ -237,17 +255,17 @@ impl Tables {
     }
 
     #[cold]
-    fn why_not_a_stack(&self, value: Value) -> Fault {
+    fn why_not_a_stack(&self, value: Value) -> FieldError {
         let frames = self.list(value, |item| match item {
             Value::Frame(_) => Ok(()),
-            _ => events::frame(self, &self.fields(item)?).map(drop),
+            _ => self.fields(item)?.frame().map(drop),
         });
         frames.err().unwrap_or_else(|| self.mismatch(value, "a list of stack frames"))
     }
 
     pub fn fields(&self, value: Value) -> Checked<Fields<'_>> {
         match value {
-            Value::Dict(id) => self.visit(id).map(Fields::new),
+            Value::Dict(id) => Ok(Fields::new(self, self.visit(id)?)),
             _ => Err(self.mismatch(value, "a dict")),
         }
     }
@@ -266,14 +284,14 @@ impl Tables {
         mut read: impl FnMut(Value) -> Checked<T>,
     ) -> Checked<Vec<T>> {
         let items = self.items(value)?.iter().enumerate();
-        items.map(|(index, &item)| read(item).map_err(|fault| fault.at(index))).collect()
+        items.map(|(index, &item)| read(item).map_err(|error| error.at(index))).collect()
     }
 
     /// A container's items. Visits are counted, as a few references can stand for billions.
     fn visit(&self, id: u64) -> Checked<&[Value]> {
         let items = self.containers.get(id as u32);
         self.visits.set(self.visits.get().saturating_add(items.len()));
-        limits::repeated_values(self.containers.total_items()).check(self.visits.get())?;
+        limits::repeated_values(self.containers.total_items).check(self.visits.get())?;
         Ok(items)
     }
 }

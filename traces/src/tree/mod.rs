@@ -1,8 +1,8 @@
-//! Folds a stream of lists and dicts into a snapshot, whichever notation they came in.
+//! Builds a snapshot from a stream of lists and dicts, which may come from a pickle or from JSON.
 //!
-//! A pickle can refer back to anything it has written, so nothing can be thrown away while
-//! reading, and its place in the file does not tell what a value will be used as. Instead each
-//! container is made small as soon as it is complete, by its shape alone:
+//! A pickle can refer back to anything it has written, so nothing can be thrown away while reading.
+//! Nor does a value's place in the file tell what it will be used as. To save memory, each container
+//! is compacted as soon as it is complete, going by its shape alone:
 //!
 //! ```text
 //! {action, addr, size, ..}   an event, in one vector in file order
@@ -26,10 +26,10 @@ use std::cell::Cell;
 
 use self::events::EventReader;
 use self::fields::Fields;
-pub(crate) use self::value::{Value, Word};
-use crate::input::Gauge;
+pub(crate) use self::value::{Key, Value};
 use crate::interner::Interner;
-use crate::{ReadError, Stacks, TraceEvent, limits};
+use crate::limits::Progress;
+use crate::{ReadError, Result, Stacks, TraceEvent, limits};
 
 /// The tables that a [`Value`] points into.
 #[derive(Default)]
@@ -43,7 +43,7 @@ struct Tables {
 }
 
 pub(crate) struct Builder<'a> {
-    gauge: &'a Gauge,
+    counts: &'a Progress,
     tables: Tables,
     events: Vec<TraceEvent>,
     event_reader: EventReader,
@@ -57,13 +57,13 @@ pub(crate) struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(gauge: &'a Gauge) -> Self {
+    pub fn new(counts: &'a Progress) -> Self {
         let mut tables = Tables::default();
-        for word in Word::ALL {
-            tables.stacks.texts.intern(word.text());
+        for key in Key::ALL {
+            tables.stacks.texts.intern(key.text());
         }
         Self {
-            gauge,
+            counts,
             event_reader: EventReader::new(&mut tables),
             tables,
             events: Vec::new(),
@@ -74,17 +74,21 @@ impl<'a> Builder<'a> {
         }
     }
 
-    pub fn text(&mut self, bytes: &[u8]) -> Result<Value, ReadError> {
+    pub fn text(&mut self, bytes: &[u8]) -> Result<Value> {
         limits::STRING_BYTES.check(bytes.len())?;
         let texts = &mut self.tables.stacks.texts;
-        let id = texts.intern_lossy(bytes);
-        limits::text_bytes(self.events.len()).check(texts.size_bytes())?;
+        // Some file names are not UTF-8.
+        let id = match str::from_utf8(bytes) {
+            Ok(text) => texts.intern(text),
+            Err(_) => texts.intern(&String::from_utf8_lossy(bytes)),
+        };
+        limits::text_bytes(self.events.len()).check(texts.size_bytes)?;
         Ok(Value::Text(id.into()))
     }
 
     /// The bytes taken from the input so far, before any decompression.
     pub fn input_bytes(&self) -> u64 {
-        self.gauge.input_bytes.get()
+        self.counts.input_bytes.get()
     }
 
     pub fn text_of(&self, value: Value) -> Option<&str> {
@@ -92,7 +96,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Adds an item to an unsealed list.
-    pub fn append(&mut self, items: &mut Vec<Value>, mut item: Value) -> Result<(), ReadError> {
+    pub fn append(&mut self, items: &mut Vec<Value>, mut item: Value) -> Result<()> {
         if let Value::Event(index) = item {
             let index = index as usize;
             if let Some(last) = items.last_mut()
@@ -109,7 +113,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Adds the frames of a stack to an unsealed list.
-    pub fn append_stack(&mut self, items: &mut Vec<Value>, stack: Value) -> Result<(), ReadError> {
+    pub fn append_stack(&mut self, items: &mut Vec<Value>, stack: Value) -> Result<()> {
         let frames = self.tables.stacks.frame_ids(self.tables.stack(stack)?);
         items.extend(frames.iter().map(|&id| Value::Frame(id.into())));
         self.unsealed_items += frames.len();
@@ -117,7 +121,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Adds alternating keys and values to an unsealed dict.
-    pub fn insert(&mut self, items: &mut Vec<Value>, pairs: &[Value]) -> Result<(), ReadError> {
+    pub fn insert(&mut self, items: &mut Vec<Value>, pairs: &[Value]) -> Result<()> {
         items.extend_from_slice(pairs);
         self.unsealed_items += pairs.len();
         self.check_loose_values(0)
@@ -125,16 +129,16 @@ impl<'a> Builder<'a> {
 
     /// Checks the count of values in no event or stack, with `extra` that the parser holds.
     #[inline]
-    pub fn check_loose_values(&mut self, extra: usize) -> Result<(), ReadError> {
-        let count = self.tables.containers.total_items() + self.unsealed_items + extra;
-        // A long history of malformed events ends up here, and the malformation is the news.
+    pub fn check_loose_values(&mut self, extra: usize) -> Result<()> {
+        let count = self.tables.containers.total_items + self.unsealed_items + extra;
+        // A long history of malformed events passes this limit, and should be reported as malformed.
         limits::loose_values(self.events.len())
             .check(count)
             .map_err(|error| self.first_bad_event.take().unwrap_or(error))
     }
 
     /// Makes a value of a complete list, and empties `items`.
-    pub fn seal_list(&mut self, items: &mut Vec<Value>) -> Result<Value, ReadError> {
+    pub fn seal_list(&mut self, items: &mut Vec<Value>) -> Result<Value> {
         let value = if items.iter().all(|item| matches!(item, Value::Frame(_))) {
             self.stack(items)
         } else {
@@ -145,33 +149,33 @@ impl<'a> Builder<'a> {
     }
 
     /// Makes a value of a complete dict, and empties `items`.
-    pub fn seal_dict(&mut self, items: &mut Vec<Value>) -> Result<Value, ReadError> {
+    pub fn seal_dict(&mut self, items: &mut Vec<Value>) -> Result<Value> {
         let value = self.dict(items);
         self.release(items);
         value
     }
 
-    fn dict(&mut self, items: &[Value]) -> Result<Value, ReadError> {
-        let fields = Fields::new(items);
+    fn dict(&mut self, items: &[Value]) -> Result<Value> {
+        let fields = Fields::new(&self.tables, items);
         let has = |key| fields.get(key).is_some();
         // Users add keys of their own to a snapshot, and those may have any name.
-        if has(Word::Segments) || has(Word::DeviceTraces) {
+        if has(Key::Segments) || has(Key::DeviceTraces) {
             return self.container(items).map(Value::Dict);
         }
-        if has(Word::Action) {
+        if has(Key::Action) {
             match self.event_reader.read(&self.tables, &fields) {
                 Ok(event) => return self.event(event),
-                Err(fault) if self.first_bad_event.is_none() => {
-                    self.first_bad_event = Some(fault.within("device_traces[..][..]").into());
+                Err(error) if self.first_bad_event.is_none() => {
+                    self.first_bad_event = Some(error.within("device_traces[..][..]").into());
                 }
                 Err(_) => {}
             }
-        } else if has(Word::Filename)
-            && let Ok((filename, line, name)) = events::frame(&self.tables, &fields)
+        } else if has(Key::Filename)
+            && let Ok(frame) = fields.frame()
         {
-            let id = self.tables.stacks.intern_frame(filename, line, name);
-            limits::DISTINCT_FRAMES.check(self.tables.stacks.distinct_frames())?;
-            return Ok(Value::Frame(id.into()));
+            let id = self.tables.stacks.frames.insert_full(frame).0;
+            limits::DISTINCT_FRAMES.check(self.tables.stacks.frames.len())?;
+            return Ok(Value::Frame(id as u64));
         }
         self.container(items).map(Value::Dict)
     }
@@ -183,17 +187,17 @@ impl<'a> Builder<'a> {
         items.shrink_to(512);
     }
 
-    fn event(&mut self, event: TraceEvent) -> Result<Value, ReadError> {
+    fn event(&mut self, event: TraceEvent) -> Result<Value> {
         let index = self.events.len();
         limits::EVENTS.check(index + 1)?;
         limits::events_in(self.input_bytes()).check(index + 1)?;
         self.events.push(event);
-        self.gauge.count_record();
+        self.counts.count_record();
         Ok(Value::Event(index as u64))
     }
 
     /// Makes a value of a complete list of frames.
-    pub fn stack(&mut self, frames: &[Value]) -> Result<Value, ReadError> {
+    pub fn stack(&mut self, frames: &[Value]) -> Result<Value> {
         limits::STACK_FRAMES.check(frames.len())?;
         self.frame_ids.clear();
         self.frame_ids.extend(frames.iter().filter_map(|frame| match frame {
@@ -201,16 +205,16 @@ impl<'a> Builder<'a> {
             _ => None,
         }));
         let stacks = &mut self.tables.stacks;
-        let frames_before = stacks.frames_in_all_stacks();
+        let frames_before = stacks.stacks.total_items;
         let tag = stacks.intern_frame_ids(&self.frame_ids);
-        if stacks.frames_in_all_stacks() > frames_before {
-            limits::ALL_STACK_FRAMES.check(stacks.frames_in_all_stacks())?;
-            self.gauge.count_record();
+        if stacks.stacks.total_items > frames_before {
+            limits::ALL_STACK_FRAMES.check(stacks.stacks.total_items)?;
+            self.counts.count_record();
         }
         Ok(Value::Stack(tag.0.into()))
     }
 
-    fn container(&mut self, items: &[Value]) -> Result<u64, ReadError> {
+    fn container(&mut self, items: &[Value]) -> Result<u64> {
         let id = self.tables.containers.intern(items);
         if id as usize == self.depths.len() {
             let depth_of = |item: &Value| match item {
@@ -220,7 +224,7 @@ impl<'a> Builder<'a> {
             let depth = 1 + items.iter().map(depth_of).max().unwrap_or(0);
             limits::NESTING.check(depth.into())?;
             self.depths.push(depth);
-            self.gauge.count_record();
+            self.counts.count_record();
             self.check_loose_values(0)?;
         }
         Ok(id.into())

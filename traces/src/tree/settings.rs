@@ -1,27 +1,25 @@
 //! The `allocator_settings` dict.
 
 use super::fields::Checked;
-use super::{Tables, Value, Word};
+use super::{Key, Tables, Value};
 use crate::RecordedSettings;
 
 pub(super) fn settings(tables: &Tables, dict: Value) -> Checked<RecordedSettings> {
     let fields = tables.fields(dict)?;
-    let flag = |key| fields.optional(key, |value| tables.flag(value));
-    let text = |key| fields.optional(key, |value| tables.text(value));
+    let flag = |key| fields.optional(key, Tables::flag);
+    let text = |key| fields.optional(key, Tables::text);
     Ok(RecordedSettings {
-        raw_conf: text(Word::Conf)?.or(text(Word::NewConf)?).unwrap_or_default().to_owned(),
-        max_split_size_bytes: fields
-            .optional(Word::MaxSplitSize, |value| tables.wrapping(value))?,
+        raw_conf: text(Key::Conf)?.or(text(Key::NewConf)?).unwrap_or_default().to_owned(),
+        max_split_size_bytes: fields.optional(Key::MaxSplitSize, Tables::wrapping)?,
         garbage_collection_threshold: fields
-            .optional(Word::GarbageCollectionThreshold, |value| tables.number(value))?,
-        expandable_segments: flag(Word::ExpandableSegments)?,
-        roundup_power2_divisions: fields
-            .optional(Word::RoundupPower2Divisions, |value| divisions(tables, value))?,
-        graph_capture_record_stream_reuse: flag(Word::GraphCaptureRecordStreamReuse)?,
-        release_lock_on_cudamalloc: flag(Word::ReleaseLockOnCudamalloc)?,
-        pinned_use_cuda_host_register: flag(Word::PinnedUseCudaHostRegister)?,
+            .optional(Key::GarbageCollectionThreshold, Tables::number)?,
+        expandable_segments: flag(Key::ExpandableSegments)?,
+        roundup_power2_divisions: fields.optional(Key::RoundupPower2Divisions, divisions)?,
+        graph_capture_record_stream_reuse: flag(Key::GraphCaptureRecordStreamReuse)?,
+        release_lock_on_cudamalloc: flag(Key::ReleaseLockOnCudamalloc)?,
+        pinned_use_cuda_host_register: flag(Key::PinnedUseCudaHostRegister)?,
         pinned_num_register_threads: fields
-            .optional(Word::PinnedNumRegisterThreads, |value| tables.unsigned(value))?,
+            .optional(Key::PinnedNumRegisterThreads, Tables::unsigned)?,
     })
 }
 
@@ -36,7 +34,7 @@ fn divisions(tables: &Tables, dict: Value) -> Checked<[u64; 16]> {
         if let Some(size_mib) = size_mib.filter(|size_mib| size_mib.is_power_of_two())
             && let Some(slot) = slots.get_mut(size_mib.ilog2() as usize)
         {
-            *slot = tables.unsigned(value).map_err(|fault| fault.within(&size_mib.to_string()))?;
+            *slot = tables.unsigned(value).map_err(|error| error.within(&size_mib.to_string()))?;
         }
     }
     Ok(slots)

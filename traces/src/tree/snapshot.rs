@@ -1,29 +1,25 @@
-//! The walk down from the root, once the whole file is folded.
+//! Builds the snapshot from the root value, once the whole file has been read.
 
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
 use super::fields::{Checked, Fields};
-use super::segments::SegmentReader;
+use super::segments::segments;
 use super::settings::settings;
-use super::{Builder, Tables, Value, Word, events};
+use super::{Builder, Key, Tables, Value, events};
 use crate::error::excerpt;
-use crate::{Annotation, FileKind, Note, ReadError, Snapshot, Stage, limits};
+use crate::{Annotation, FileKind, Note, Result, Snapshot, Stage, limits};
 
 impl Builder<'_> {
     /// Makes a snapshot of `root`. If it is other data, `other` gets a description of it.
-    pub fn finish(
-        mut self,
-        root: Value,
-        other: fn(String) -> FileKind,
-    ) -> Result<Snapshot, ReadError> {
+    pub fn finish(mut self, root: Value, other: fn(String) -> FileKind) -> Result<Snapshot> {
         self.tables.visits.set(0);
-        let mut snapshot = if has_any(&self.tables, root, &[Word::Segments, Word::DeviceTraces]) {
+        let mut snapshot = if has_any(&self.tables, root, &[Key::Segments, Key::DeviceTraces]) {
             self.whole_snapshot(root)?
         } else if is_segment_list(&self.tables, root) {
-            segments_alone(&self.tables, root).map_err(|fault| fault.within("segments"))?
-        } else if has_any(&self.tables, root, &[Word::TraceEvents]) {
+            segments(&self.tables, root).map_err(|error| error.within("segments"))?
+        } else if has_any(&self.tables, root, &[Key::TraceEvents]) {
             return Err(FileKind::ProfilerTrace.into());
         } else {
             return Err(other(describe_root(&self.tables, root)).into());
@@ -34,40 +30,32 @@ impl Builder<'_> {
     }
 
     fn whole_snapshot(&mut self, root: Value) -> Checked<Snapshot> {
-        let tables = &self.tables;
-        let fields = tables.fields(root)?;
+        let fields = self.tables.fields(root)?;
         let mut snapshot = fields
-            .optional(Word::Segments, |list| segments_alone(tables, list))?
+            .optional(Key::Segments, segments)?
             .unwrap_or_else(|| Snapshot { segments_missing: true, ..Snapshot::default() });
-        let runs = fields.or_default(Word::DeviceTraces, |list| {
+        let runs = fields.or_default(Key::DeviceTraces, |tables, list| {
             limits::DEVICES.check(tables.items(list)?.len())?;
             tables.list(list, |history| self.event_reader.history(tables, history))
         })?;
         snapshot.histories = events::split(std::mem::take(&mut self.events), &runs)?;
-        snapshot.settings =
-            fields.optional(Word::AllocatorSettings, |dict| settings(tables, dict))?;
-        snapshot.annotations = fields.or_default(Word::ExternalAnnotations, |list| {
-            tables.list(list, |item| annotation(tables, &tables.fields(item)?))
+        snapshot.settings = fields.optional(Key::AllocatorSettings, settings)?;
+        snapshot.annotations = fields.or_default(Key::ExternalAnnotations, |tables, list| {
+            tables.list(list, |item| annotation(&tables.fields(item)?))
         })?;
-        snapshot.notes = fields.or_default(Word::Vramsim, |dict| notes(tables, dict))?;
+        snapshot.notes = fields.or_default(Key::Vramsim, notes)?;
         Ok(snapshot)
     }
 }
 
-fn has_any(tables: &Tables, dict: Value, keys: &[Word]) -> bool {
+fn has_any(tables: &Tables, dict: Value, keys: &[Key]) -> bool {
     tables.fields(dict).is_ok_and(|fields| keys.iter().any(|&key| fields.get(key).is_some()))
 }
 
 /// Whether this is what `torch.cuda.memory_snapshot()` returns.
 fn is_segment_list(tables: &Tables, root: Value) -> bool {
-    let is_segment = |&item: &Value| has_any(tables, item, &[Word::TotalSize, Word::Blocks]);
+    let is_segment = |&item: &Value| has_any(tables, item, &[Key::TotalSize, Key::Blocks]);
     tables.items(root).is_ok_and(|items| items.first().is_none_or(is_segment))
-}
-
-fn segments_alone(tables: &Tables, list: Value) -> Checked<Snapshot> {
-    let mut reader = SegmentReader { tables, saw_legacy_blocks: false };
-    let segments = reader.segments(list)?;
-    Ok(Snapshot { segments, has_legacy_blocks: reader.saw_legacy_blocks, ..Snapshot::default() })
 }
 
 fn describe_root(tables: &Tables, root: Value) -> String {
@@ -82,12 +70,12 @@ fn describe_root(tables: &Tables, root: Value) -> String {
     format!("a dict with neither `segments` nor `device_traces`{has}")
 }
 
-fn annotation(tables: &Tables, fields: &Fields<'_>) -> Checked<Annotation> {
+fn annotation(fields: &Fields<'_>) -> Checked<Annotation> {
     Ok(Annotation {
-        device: fields.or_default(Word::Device, |value| tables.device(value))?,
-        time_us: fields.or_default(Word::TimeUs, |value| events::time_us(tables, value))?,
-        name: fields.required(Word::Name, |value| tables.shared_text(value))?,
-        stage: fields.required(Word::Stage, |value| match tables.text(value)? {
+        device: fields.or_default(Key::Device, Tables::device)?,
+        time_us: fields.or_default(Key::TimeUs, Tables::time_us)?,
+        name: fields.required(Key::Name, Tables::shared_text)?,
+        stage: fields.required(Key::Stage, |tables, value| match tables.text(value)? {
             "START" => Ok(Stage::Start),
             "END" => Ok(Stage::End),
             _ => Err(tables.mismatch(value, "\"START\" or \"END\"")),

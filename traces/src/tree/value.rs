@@ -61,14 +61,14 @@ impl Value {
     }
 }
 
-macro_rules! words {
+macro_rules! keys {
     ($($variant:ident = $text:literal,)*) => {
         /// The strings that the reader looks for. They are interned first, in this order, so
         /// finding a key compares integers.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Word { $($variant,)* }
+        pub(crate) enum Key { $($variant,)* }
 
-        impl Word {
+        impl Key {
             pub const ALL: &[Self] = &[$(Self::$variant,)*];
 
             pub const fn text(self) -> &'static str {
@@ -78,7 +78,7 @@ macro_rules! words {
     };
 }
 
-words! {
+keys! {
     // The keys that tell a dict's shape come first: `Fields` keeps them in an array.
     Action = "action",
     Addr = "addr",
@@ -129,7 +129,7 @@ words! {
     Ph = "ph",
 }
 
-impl Word {
+impl Key {
     pub const fn value(self) -> Value {
         Value::Text(self as u64)
     }

@@ -16,7 +16,10 @@ fn peer(arguments: &[&OsStr]) {
 }
 
 fn variable(name: &str) -> PathBuf {
-    env::var_os(name).unwrap_or_else(|| panic!("set {name}")).into()
+    env::var_os(name)
+        .filter(|value| !value.is_empty())
+        .unwrap_or_else(|| panic!("set {name}"))
+        .into()
 }
 
 fn assert_python_sees_no_change(originals: &[PathBuf]) {
@@ -51,7 +54,7 @@ fn every_pickler_protocol_sharing_and_key_order_gives_the_same_snapshot() {
 
 #[test]
 fn the_samples_read_and_written_are_the_same_to_python() {
-    assert_python_sees_no_change(&snapshots_in(concat!(env!("CARGO_MANIFEST_DIR"), "/samples")));
+    assert_python_sees_no_change(&snapshots_in(SAMPLES));
 }
 
 #[test]
@@ -69,7 +72,7 @@ fn the_corpus_read_and_written_is_the_same_to_python() {
 #[ignore = "needs the path of PyTorch's _memory_viz.py in VRAMSIM_MEMORY_VIZ"]
 fn pytorchs_viewer_reads_what_we_write_and_we_read_its_pages() {
     let viewer = variable("VRAMSIM_MEMORY_VIZ");
-    for original in snapshots_in(concat!(env!("CARGO_MANIFEST_DIR"), "/samples")) {
+    for original in snapshots_in(SAMPLES) {
         let (copy, pages) = (tempfile::NamedTempFile::new().unwrap(), tempfile::tempdir().unwrap());
         write_path(&read_path(&original, |_| {}).unwrap(), &copy).unwrap();
         let paths = [Path::new("view"), &viewer, &original, copy.path(), pages.path()];

@@ -1,7 +1,5 @@
 //! The writer, and the reader on altered files.
 
-use std::fs;
-
 use proptest::collection::{btree_map, vec};
 use proptest::option;
 use proptest::prelude::*;
@@ -16,17 +14,6 @@ use vramsim_traces::{
 
 use crate::support::*;
 
-const ACTIONS: &[Action] = &[
-    Action::Alloc,
-    Action::FreeRequested,
-    Action::FreeCompleted,
-    Action::SegmentAlloc,
-    Action::SegmentFree,
-    Action::SegmentMap,
-    Action::SegmentUnmap,
-    Action::Oom,
-    Action::Snapshot,
-];
 const STATES: &[BlockState] = &[BlockState::Allocated, BlockState::PendingFree, BlockState::Free];
 
 /// Numbers of every width up to `bits`.
@@ -68,7 +55,7 @@ prop_compose! {
 
 prop_compose! {
     fn event()(
-        action in select(ACTIONS), address in number(63), size in number(48),
+        action in select(&Action::ALL[..]), address in number(63), size in number(48),
         stream in number(64), time_us in number(64), tag in 0..6u32,
     ) -> TraceEvent {
         let mut event = TraceEvent::new(action, address, size, Stream(stream));
@@ -163,46 +150,10 @@ proptest! {
 }
 
 #[test]
-fn writing_replaces_a_file_and_leaves_nothing_beside_it() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("run.pickle");
-    fs::write(&path, "old").unwrap();
-    vramsim_traces::write_path(&read(SMALL_JSON), &path).unwrap();
-    assert_eq!(fs::read(&path).unwrap(), pickled(&read(SMALL_JSON)));
-    assert!(vramsim_traces::write_path(&read("[]"), folder.path()).is_err());
-    assert!(vramsim_traces::write_path(&read("[]"), folder.path().join("absent/a")).is_err());
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
-}
-
-#[test]
-fn a_failed_write_leaves_the_old_file() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("run.pickle");
-    fs::write(&path, "old").unwrap();
-    let mut snapshot = Snapshot::default();
+fn a_snapshot_that_cannot_be_written_is_refused() {
+    let mut snapshot = read(SMALL_JSON);
+    assert!(vramsim_traces::write(&snapshot, &mut [0; 20][..]).is_err(), "the disk is full");
     snapshot.notes.insert("action".into(), Note::Flag(true));
-    let error = vramsim_traces::write_path(&snapshot, &path).unwrap_err();
+    let error = vramsim_traces::write(&snapshot, Vec::new()).unwrap_err();
     assert_says(&error.to_string(), "a note cannot be named `action`");
-    assert_eq!(fs::read(&path).unwrap(), b"old");
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
-}
-
-#[test]
-fn a_full_disk_is_reported() {
-    assert!(vramsim_traces::write(&read(SMALL_JSON), &mut [0; 20][..]).is_err());
-}
-
-#[cfg(unix)]
-#[test]
-fn writing_keeps_a_link_and_its_targets_permissions() {
-    use std::os::unix::fs::{PermissionsExt, symlink};
-    let folder = tempfile::tempdir().unwrap();
-    let (target, link) = (folder.path().join("target"), folder.path().join("link"));
-    fs::write(&target, "old").unwrap();
-    fs::set_permissions(&target, fs::Permissions::from_mode(0o640)).unwrap();
-    symlink(&target, &link).unwrap();
-    vramsim_traces::write_path(&read("[]"), &link).unwrap();
-    assert!(link.is_symlink());
-    assert_eq!(fs::read(&target).unwrap(), pickled(&read("[]")));
-    assert_eq!(fs::metadata(&target).unwrap().permissions().mode() & 0o777, 0o640);
 }

@@ -12,7 +12,7 @@ fn conf(recorded: &str, fields: &str) -> String {
 
 #[test]
 fn a_string_that_says_everything_is_unchanged() {
-    for path in snapshots_in(concat!(env!("CARGO_MANIFEST_DIR"), "/samples")) {
+    for path in snapshots_in(SAMPLES) {
         let run = std::fs::read(path.with_extension("").with_extension("json")).unwrap();
         let run: serde_json::Value = serde_json::from_slice(&run).unwrap();
         let settings = vramsim_traces::read_path(&path, |_| {}).unwrap().settings.unwrap();

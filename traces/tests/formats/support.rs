@@ -10,8 +10,10 @@ use vramsim_traces::{DetailsId, Snapshot};
 pub const SMALL_JSON: &str = r#"{"segments": [], "device_traces": [[{"action": "alloc",
     "addr": 4096, "size": 7, "frames": [{"filename": "größe.py", "line": 3, "name": "步"}]}]]}"#;
 
+pub const SAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/samples");
+
 pub fn sample(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("samples/{name}.pickle.xz"))
+    Path::new(SAMPLES).join(format!("{name}.pickle.xz"))
 }
 
 pub fn snapshots_in(folder: impl AsRef<Path>) -> Vec<PathBuf> {
