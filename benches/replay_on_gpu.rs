@@ -2,8 +2,8 @@
 //!
 //! For each it times the allocator under expandable segments and under `compact`, with no kernels.
 //! That is the time in the driver, events and waits included, and our own bookkeeping as well. Then
-//! it runs `compact` again with every block filled and verified, and sets the memory that the driver
-//! says is taken beside what the simulator predicted. It fails if they differ or a pattern is wrong.
+//! it runs `compact` again with every block filled and verified, and compares the memory that the
+//! driver counts with the simulator's prediction. It fails if they differ or a pattern is wrong.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
@@ -109,15 +109,8 @@ fn main() -> Result<()> {
     // SAFETY: the kernels write only to blocks that the allocator has handed out.
     let driver = unsafe { driver.with_test_kernels() };
     driver.set_current_device(CurrentDevice::Device(DEVICE))?;
-    println!(
-        "{}\n{:40} {:>10} {:>10} {:>9} {:>9}",
-        driver.describe()?,
-        "",
-        "expandable",
-        "compact",
-        "held",
-        "predicted"
-    );
+    println!("{}", driver.describe()?);
+    println!("{:40} {:>10} {:>10} {:>9} {:>9}", "", "expandable", "compact", "held", "predicted");
     println!("{:40} {:>10} {:>10} {:>9} {:>9}", "", "ms", "ms", "MiB", "MiB");
     let mut all_agree = true;
     for path in &paths {

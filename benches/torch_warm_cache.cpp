@@ -1,4 +1,4 @@
-// The sequence of warm_cache.rs through PyTorch's allocator. It needs a GPU; see warm_cache_vs_torch.
+// The sequence of support/workload.rs through PyTorch's allocator. It needs a GPU; see warm_cache_vs_torch.
 
 #include <c10/cuda/CUDACachingAllocator.h>
 

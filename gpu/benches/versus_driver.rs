@@ -1,95 +1,55 @@
 //! Allocate (uninitialised) + free from a warm cache on a GPU, beside the driver's pool and cudarc.
 //!
-//! Of 1,000 live blocks a random one is replaced at each step, with sizes log-uniform from 512 B to
-//! 64 MiB. Every contender runs the same steps on one stream, and the driver's pool has no release
+//! Every contender runs the same steps on one stream, and the driver's pool has no release
 //! threshold. `--json` prints the result as JSON.
 #![allow(unsafe_code, reason = "it calls the driver, and leaves memory uninitialised")]
 
-use std::hint::black_box;
+#[path = "../../benches/support/workload.rs"]
+mod workload;
+
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::Instant;
 
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 use serde_json::json;
 use vramsim_core::{Allocator, DeviceId, Request, Settings};
 use vramsim_gpu::{CudaAllocator, CudaDevice};
+use workload::{by_dropping, nanoseconds_per_pair};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-const LIVE_BLOCKS: usize = 1000;
-const STEPS: usize = 40_000;
-const WARM_UP_ROUNDS: usize = 3;
-const TIMED_ROUNDS: usize = 7;
+const ROUNDS_AND_STEPS: (usize, usize) = (7, 40_000);
 const TARGET_RATIO: f64 = 10.0;
-
-/// Which block to replace, and with what size.
-fn steps() -> Vec<(usize, usize)> {
-    let mut state = 1u64;
-    let mut uniform = move || {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (state >> 11) as f64 / (1u64 << 53) as f64
-    };
-    let step =
-        |_| ((uniform() * LIVE_BLOCKS as f64) as usize, (9.0 + 17.0 * uniform()).exp2() as usize);
-    (0..STEPS).map(step).collect()
-}
-
-/// The median time of a step over the timed rounds.
-fn nanoseconds_per_pair<B>(
-    mut allocate: impl FnMut(usize) -> Result<B>,
-    mut free: impl FnMut(B) -> Result<()>,
-) -> Result<f64> {
-    let (steps, mut rounds) = (steps(), Vec::new());
-    let mut live = [const { None }; LIVE_BLOCKS];
-    for _ in 0..WARM_UP_ROUNDS + TIMED_ROUNDS {
-        let start = Instant::now();
-        for &(index, size_bytes) in &steps {
-            live[index].take().map_or(Ok(()), &mut free)?;
-            live[index] = Some(allocate(black_box(size_bytes))?);
-        }
-        rounds.push(start.elapsed().as_nanos() as f64 / STEPS as f64);
-    }
-    live.into_iter().flatten().try_for_each(free)?;
-    let timed = &mut rounds[WARM_UP_ROUNDS..];
-    timed.sort_by(f64::total_cmp);
-    Ok(timed[TIMED_ROUNDS / 2])
-}
-
-fn by_dropping<B>(block: B) -> Result<()> {
-    drop(block);
-    Ok(())
-}
 
 fn typed(stream: &Arc<CudaStream>) -> Result<f64> {
     let stream = CudaAllocator::new()?.stream(stream)?;
     // SAFETY: the memory is never read.
-    nanoseconds_per_pair(|len| Ok(unsafe { stream.alloc::<u8>(len) }?), by_dropping)
+    let allocate = |len| Ok(unsafe { stream.alloc::<u8>(len as usize) }?);
+    nanoseconds_per_pair(ROUNDS_AND_STEPS, allocate, by_dropping)
 }
 
 fn by_address(stream: &CudaStream) -> Result<f64> {
     let allocator = Allocator::new(CudaDevice::new()?, Settings::default())?;
     // SAFETY: the stream is of the primary context, and outlives the allocator.
     let stream = DeviceId(0).stream(unsafe { allocator.driver().adopt_stream(stream.cu_stream()) });
-    nanoseconds_per_pair(
-        |size_bytes| Ok(allocator.raw().allocate(Request::new(size_bytes as u64, stream))?.address),
-        |address| Ok(allocator.raw().free(stream.device, address)?),
-    )
+    let allocate = |bytes| Ok(allocator.raw().allocate(Request::new(bytes, stream))?.address);
+    let free = |address| Ok(allocator.raw().free(stream.device, address)?);
+    nanoseconds_per_pair(ROUNDS_AND_STEPS, allocate, free)
 }
 
 fn driver_pool(stream: &CudaStream) -> Result<f64> {
     stream.context().bind_to_thread()?;
-    nanoseconds_per_pair(
-        // SAFETY: the stream is alive, and the memory is never read.
-        |size_bytes| Ok(unsafe { result::malloc_async(stream.cu_stream(), size_bytes) }?),
-        // SAFETY: each address is freed once, on the stream that allocated it.
-        |address| Ok(unsafe { result::free_async(address, stream.cu_stream()) }?),
-    )
+    // SAFETY: the stream is alive, and the memory is never read.
+    let allocate = |bytes| Ok(unsafe { result::malloc_async(stream.cu_stream(), bytes as usize) }?);
+    // SAFETY: each address is freed once, on the stream that allocated it.
+    let free = |address| Ok(unsafe { result::free_async(address, stream.cu_stream()) }?);
+    nanoseconds_per_pair(ROUNDS_AND_STEPS, allocate, free)
 }
 
 fn cudarc_slices(stream: &Arc<CudaStream>) -> Result<f64> {
     // SAFETY: the memory is never read.
-    nanoseconds_per_pair(|len| Ok(unsafe { stream.alloc::<u8>(len) }?), by_dropping)
+    let allocate = |len| Ok(unsafe { stream.alloc::<u8>(len as usize) }?);
+    nanoseconds_per_pair(ROUNDS_AND_STEPS, allocate, by_dropping)
 }
 
 /// Keeps the pool that `cuMemAllocAsync` and cudarc both use from giving memory back.

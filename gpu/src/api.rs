@@ -3,26 +3,19 @@
 use std::collections::BTreeSet;
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{self, CUevent_flags, CUgraphNode, CUresult, CUstreamCaptureStatus};
-use vramsim_core::Stream;
+use cudarc::driver::sys::{self, CUgraphNode, CUresult};
 use vramsim_core::device::{
     CaptureId, CaptureNode, CurrentDevice, DeviceApi, DeviceError, DeviceResult, EventHandle,
     MemoryInfo, StreamOrderedPools, ThreadId, VirtualMemory,
 };
+use vramsim_core::{DeviceId, Stream};
 
-use crate::call::{call, fetch, refuse_managed, relaxed, size};
-use crate::handles::{Object, lock};
+use crate::call::{call, call_relaxed, fetch, refuse_after_fork, refuse_managed, relaxed, size};
+use crate::handles::{lock, new_event};
+use crate::streams::capture_info;
 use crate::{CudaDevice, cuda_12, process};
 
 const NOT_READY: DeviceError = DeviceError::Other { code: CUresult::CUDA_ERROR_NOT_READY as i32 };
-
-/// Turns a query's "not ready" from an error into an answer.
-fn is_finished(query: impl FnOnce() -> CUresult) -> DeviceResult<bool> {
-    match relaxed(|| call(query)) {
-        Err(NOT_READY) => Ok(false),
-        other => other.map(|()| true),
-    }
-}
 
 impl DeviceApi for CudaDevice {
     fn device_count(&self) -> DeviceResult<u32> {
@@ -30,11 +23,33 @@ impl DeviceApi for CudaDevice {
     }
 
     fn current_device(&self) -> DeviceResult<CurrentDevice> {
-        self.current()
+        // SAFETY: the call writes one handle.
+        let context =
+            unsafe { fetch(|context| sys::cuCtxGetCurrent(context)) }?.expose_provenance();
+        let ours = self.gpus.iter().position(|gpu| *lock(&gpu.context) == Some(context));
+        Ok(match ours {
+            Some(index) => CurrentDevice::Device(DeviceId(index as u32)),
+            None if context == 0 => CurrentDevice::None,
+            None => {
+                lock(&self.foreign_contexts).insert(context);
+                CurrentDevice::Foreign(context as u64)
+            }
+        })
     }
 
     fn set_current_device(&self, device: CurrentDevice) -> DeviceResult<()> {
-        self.make_current(device)
+        refuse_after_fork()?;
+        let context = match device {
+            CurrentDevice::None => 0,
+            CurrentDevice::Device(id) => self.gpu(id)?.context()?,
+            CurrentDevice::Foreign(context) => {
+                let seen = lock(&self.foreign_contexts).get(&(context as usize)).copied();
+                seen.ok_or(DeviceError::InvalidHandle)?
+            }
+        };
+        let context = std::ptr::with_exposed_provenance_mut(context);
+        // SAFETY: the context is null, one that we hold, or one that the driver called current.
+        call(|| unsafe { sys::cuCtxSetCurrent(context) })
     }
 
     fn memory_info(&self) -> DeviceResult<MemoryInfo> {
@@ -53,19 +68,11 @@ impl DeviceApi for CudaDevice {
     fn free(&self, address: u64) -> DeviceResult<()> {
         refuse_managed(address)?;
         // SAFETY: the driver checks the address, and the host has no reference to the memory.
-        self.holds.while_waiting(|| relaxed(|| call(|| unsafe { sys::cuMemFree_v2(address) })))
+        self.blocking(|| unsafe { sys::cuMemFree_v2(address) })
     }
 
     fn create_event(&self) -> DeviceResult<EventHandle> {
-        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        // SAFETY: the call writes a new event, which the object then owns.
-        let event = unsafe {
-            Object::new(
-                fetch(|event| sys::cuEventCreate(event, flags))?,
-                Some(sys::cuEventDestroy_v2),
-            )
-        };
-        Ok(EventHandle(self.events.insert(event)))
+        Ok(EventHandle(self.events.insert(new_event()?)))
     }
 
     fn record_event(&self, event: EventHandle, stream: Stream) -> DeviceResult<()> {
@@ -85,7 +92,7 @@ impl DeviceApi for CudaDevice {
             call(|| cuda_12::cuCtxRecordEvent(context, object.raw()))
         });
         match recorded {
-            // Drivers before CUDA 12.5 can cover a context only by waiting for it.
+            // Before CUDA 12.5 no event can follow a whole context, so the host waits instead.
             Err(DeviceError::Unsupported) => {
                 self.synchronize_device().and_then(|()| self.record_event(event, stream))
             }
@@ -96,14 +103,16 @@ impl DeviceApi for CudaDevice {
     fn query_event(&self, event: EventHandle) -> DeviceResult<bool> {
         let event = self.events.get(event.0)?;
         // SAFETY: the event is alive.
-        is_finished(|| unsafe { sys::cuEventQuery(event.raw()) })
+        match call_relaxed(|| unsafe { sys::cuEventQuery(event.raw()) }) {
+            Err(NOT_READY) => Ok(false),
+            other => other.map(|()| true),
+        }
     }
 
     fn synchronize_event(&self, event: EventHandle) -> DeviceResult<()> {
         let event = self.events.get(event.0)?;
         // SAFETY: the event is alive.
-        self.holds
-            .while_waiting(|| relaxed(|| call(|| unsafe { sys::cuEventSynchronize(event.raw()) })))
+        self.blocking(|| unsafe { sys::cuEventSynchronize(event.raw()) })
     }
 
     fn destroy_event(&self, event: EventHandle) -> DeviceResult<()> {
@@ -119,19 +128,19 @@ impl DeviceApi for CudaDevice {
     fn synchronize_stream(&self, stream: Stream) -> DeviceResult<()> {
         let (key, stream) = (self.hold_key(stream)?, self.stream(stream)?);
         self.holds.release(key);
-        self.holds.while_waiting(|| {
-            // SAFETY: the stream is alive.
-            relaxed(|| call(|| unsafe { sys::cuStreamSynchronize(stream.raw()) }))
-        })
+        // SAFETY: the stream is alive.
+        self.blocking(|| unsafe { sys::cuStreamSynchronize(stream.raw()) })
     }
 
     fn synchronize_device(&self) -> DeviceResult<()> {
         // SAFETY: the call takes no argument.
-        self.holds.while_waiting(|| relaxed(|| call(|| unsafe { sys::cuCtxSynchronize() })))
+        self.blocking(|| unsafe { sys::cuCtxSynchronize() })
     }
 
     fn capture_status(&self, stream: Stream) -> DeviceResult<Option<CaptureId>> {
-        Ok(self.capture_of(stream)?.map(|(id, _)| id))
+        let stream = self.stream(stream)?;
+        // SAFETY: the stream is alive.
+        unsafe { capture_info(stream.raw(), Some(&mut Vec::new())) }
     }
 
     fn capture_frontier(&self, stream: Stream) -> DeviceResult<Vec<CaptureNode>> {
@@ -176,40 +185,20 @@ impl DeviceApi for CudaDevice {
 }
 
 impl CudaDevice {
-    fn frontier_of(&self, stream: Stream) -> DeviceResult<Vec<CUgraphNode>> {
-        match self.capture_of(stream)?.ok_or(DeviceError::InvalidValue)? {
-            (CaptureId::SPOILED, _) => Err(DeviceError::CaptureInvalidated),
-            (_, frontier) => Ok(frontier),
-        }
+    /// Makes a call that may wait for the GPU.
+    fn blocking(&self, function: impl FnOnce() -> CUresult) -> DeviceResult<()> {
+        self.holds.while_waiting(|| call_relaxed(function))
     }
 
-    /// The stream's capture, and the nodes that its next operation would follow.
-    fn capture_of(&self, stream: Stream) -> DeviceResult<Option<(CaptureId, Vec<CUgraphNode>)>> {
-        let stream = self.stream(stream)?;
-        let (mut id, mut nodes, mut count) = (0, std::ptr::null(), 0);
-        // SAFETY: the stream is alive, and the call writes the status and the three locals.
-        let status = unsafe {
-            fetch(|status| {
-                cuda_12::cuStreamGetCaptureInfo_v2(
-                    stream.raw(),
-                    status,
-                    &raw mut id,
-                    null_mut(),
-                    &raw mut nodes,
-                    &raw mut count,
-                )
-            })
-        }?;
-        let frontier = match status {
-            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => return Ok(None),
-            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED => {
-                return Ok(Some((CaptureId::SPOILED, Vec::new())));
-            }
-            _ if count == 0 => Vec::new(),
-            // SAFETY: the driver keeps this array until the next call on the stream.
-            _ => unsafe { std::slice::from_raw_parts(nodes, count) }.to_vec(),
-        };
-        Ok(Some((CaptureId(id), frontier)))
+    /// The nodes that the next operation on a captured stream would follow.
+    fn frontier_of(&self, stream: Stream) -> DeviceResult<Vec<CUgraphNode>> {
+        let (stream, mut frontier) = (self.stream(stream)?, Vec::new());
+        // SAFETY: the stream is alive.
+        match unsafe { capture_info(stream.raw(), Some(&mut frontier)) }? {
+            None => Err(DeviceError::InvalidValue),
+            Some(CaptureId::SPOILED) => Err(DeviceError::CaptureInvalidated),
+            Some(_) => Ok(frontier),
+        }
     }
 }
 

@@ -7,11 +7,14 @@ use vramsim_core::device::{DeviceError, DeviceResult};
 
 use crate::process;
 
-/// Makes a call, unless this is the child of a fork, where the driver can hang or crash.
+/// In the child of a fork, a driver call can crash and a lock can be held for ever.
+pub(crate) fn refuse_after_fork() -> DeviceResult<()> {
+    if process::forks() > 0 { Err(DeviceError::Forked) } else { Ok(()) }
+}
+
+/// Makes a call, unless this is the child of a fork.
 pub(crate) fn call(function: impl FnOnce() -> CUresult) -> DeviceResult<()> {
-    if process::forks() > 0 {
-        return Err(DeviceError::Forked);
-    }
+    refuse_after_fork()?;
     Err(match function() {
         CUresult::CUDA_SUCCESS => return Ok(()),
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => DeviceError::OutOfMemory,
@@ -44,7 +47,8 @@ pub(crate) unsafe fn fetch<T>(function: impl FnOnce(*mut T) -> CUresult) -> Devi
     Ok(unsafe { result.assume_init() })
 }
 
-/// Runs calls that another library's capture, in its default mode, would forbid on this thread.
+/// Runs `calls` in the relaxed capture mode. In CUDA's default mode, a graph capture that any
+/// other library has open would forbid them.
 pub(crate) fn relaxed<T>(calls: impl FnOnce() -> DeviceResult<T>) -> DeviceResult<T> {
     let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
     // SAFETY: `mode` is a valid mode that outlives the call, which swaps it for the thread's.
@@ -54,6 +58,11 @@ pub(crate) fn relaxed<T>(calls: impl FnOnce() -> DeviceResult<T>) -> DeviceResul
     // A failure to put the mode back must not lose what the calls made.
     let _ = exchange();
     result
+}
+
+/// Makes one call that returns nothing, in the relaxed capture mode.
+pub(crate) fn call_relaxed(function: impl FnOnce() -> CUresult) -> DeviceResult<()> {
+    relaxed(|| call(function))
 }
 
 /// Safe code can hold references into managed memory, so nothing here may free it.

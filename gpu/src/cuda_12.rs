@@ -51,19 +51,19 @@ pub(crate) fn location_of(device: CUdevice) -> sys::CUmemLocation {
     unsafe { std::mem::transmute([kind, device]) }
 }
 
-pub(crate) fn pool_at(location: sys::CUmemLocation) -> sys::CUmemPoolProps {
+pub(crate) fn pool_on(device: CUdevice) -> sys::CUmemPoolProps {
     sys::CUmemPoolProps {
         allocType: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        location,
+        location: location_of(device),
         // SAFETY: zero is a valid value of every field, and the driver's default for it.
         ..unsafe { std::mem::zeroed() }
     }
 }
 
-pub(crate) fn memory_at(location: sys::CUmemLocation) -> sys::CUmemAllocationProp {
+pub(crate) fn memory_on(device: CUdevice) -> sys::CUmemAllocationProp {
     sys::CUmemAllocationProp {
         type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        location,
+        location: location_of(device),
         // SAFETY: zero is a valid value of every field, and the driver's default for it.
         ..unsafe { std::mem::zeroed() }
     }

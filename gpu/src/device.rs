@@ -5,29 +5,32 @@ use std::ffi::{CStr, c_int};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{
-    self, CUcontext, CUdevice, CUevent_st, CUgraphExec_st, CUmemPoolHandle_st, CUstream_st,
+    self, CUdevice, CUdevice_attribute as Attribute, CUevent_st, CUgraphExec_st,
+    CUmemPoolHandle_st, CUstream_st,
 };
-use vramsim_core::device::{CurrentDevice, DeviceError, DeviceResult};
+use vramsim_core::device::{DeviceError, DeviceResult};
 use vramsim_core::{DeviceId, Stream};
 
-use crate::call::{call, fetch};
+use crate::call::{call, fetch, relaxed};
 use crate::handles::{Object, Table, lock};
 use crate::holds::Holds;
+use crate::kernels::Kernels;
 use crate::peers::Peers;
-use crate::workbench::Kernel;
 use crate::{StartError, cuda_12, process};
 
 /// The driver calls made here all exist from CUDA 12.0 on.
-const OLDEST_DRIVER: c_int = 12_000;
+const OLDEST_DRIVER: c_int = 12;
+const NO_DEVICE: DeviceError =
+    DeviceError::Other { code: sys::CUresult::CUDA_ERROR_NO_DEVICE as i32 };
 
 /// One device as the allocator sees it.
 #[derive(Debug)]
 pub(crate) struct Gpu {
     pub handle: CUdevice,
-    /// Not so for a context that stands in for a second GPU.
+    /// False for an extra context that stands in for a second GPU.
     is_primary: bool,
     /// The context's address once it has been made current, which creates it.
-    context: Mutex<Option<usize>>,
+    pub context: Mutex<Option<usize>>,
 }
 
 /// The CUDA driver, working in each GPU's primary context so that it lives beside other libraries.
@@ -39,17 +42,17 @@ pub struct CudaDevice {
     // The objects are declared, and so dropped, before the contexts that they live in.
     pub(crate) holds: Holds,
     /// By the address of their context.
-    pub(crate) kernels: Mutex<BTreeMap<usize, Kernel>>,
+    pub(crate) kernels: Mutex<BTreeMap<usize, Arc<Kernels>>>,
     pub(crate) graphs: Table<CUgraphExec_st>,
     pub(crate) events: Table<CUevent_st>,
     pub(crate) pools: Table<CUmemPoolHandle_st>,
     pub(crate) streams: Table<CUstream_st>,
-    /// Where the work of each stream that is gone ends, while it may be unfinished.
+    /// For each forgotten stream whose work may be unfinished, an event after that work.
     pub(crate) retired_streams: Mutex<BTreeMap<Stream, Object<CUevent_st>>>,
     /// The streams whose owners do not say when they destroy them.
     pub(crate) borrowed_streams: Mutex<BTreeSet<Stream>>,
     /// The contexts of other libraries that were seen current, and so may be put back.
-    foreign_contexts: Mutex<BTreeSet<usize>>,
+    pub(crate) foreign_contexts: Mutex<BTreeSet<usize>>,
     /// The live handles of physical memory.
     pub(crate) physical: Mutex<BTreeSet<u64>>,
     pub(crate) peers: Mutex<Peers>,
@@ -68,21 +71,12 @@ impl CudaDevice {
             return Err(StartError::NoDriver);
         }
         process::watch_for_forks();
-        // SAFETY: the call writes one integer.
-        let version = unsafe { fetch(|version| sys::cuDriverGetVersion(version)) }?;
-        if version < OLDEST_DRIVER {
-            return Err(StartError::OldDriver {
-                major: version / 1000,
-                minor: version % 1000 / 10,
-            });
+        if let (major @ ..OLDEST_DRIVER, minor) = driver_version()? {
+            return Err(StartError::OldDriver { major, minor });
         }
         // SAFETY: the call takes no pointer.
         match call(|| unsafe { sys::cuInit(0) }) {
-            Err(DeviceError::Other { code })
-                if code == sys::CUresult::CUDA_ERROR_NO_DEVICE as i32 =>
-            {
-                return Err(StartError::NoGpu);
-            }
+            Err(NO_DEVICE) => return Err(StartError::NoGpu),
             started => started?,
         }
         // SAFETY: the call writes one integer.
@@ -115,11 +109,9 @@ impl CudaDevice {
             pools: Table::new(DeviceError::InvalidValue),
             streams: Table::new(DeviceError::InvalidHandle),
             has_virtual_memory: all_have(
-                sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
+                Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
             ),
-            has_pools: all_have(
-                sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
-            ),
+            has_pools: all_have(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED),
             gpus,
         }
     }
@@ -150,9 +142,8 @@ impl CudaDevice {
             if gpu.is_primary { gpu.name() } else { Ok("a second context on it".to_owned()) }
         });
         let names = names.collect::<DeviceResult<Vec<_>>>()?.join(" and ");
-        // SAFETY: the call writes one integer.
-        let version = unsafe { fetch(|version| sys::cuDriverGetVersion(version)) }?;
-        Ok(format!("{names}, with a CUDA {}.{} driver", version / 1000, version % 1000 / 10))
+        let (major, minor) = driver_version()?;
+        Ok(format!("{names}, with a CUDA {major}.{minor} driver"))
     }
 
     /// The same driver, with [`Workbench::launch`](vramsim_core::device::Workbench::launch) allowed.
@@ -166,47 +157,29 @@ impl CudaDevice {
         self
     }
 
-    pub(crate) fn current(&self) -> DeviceResult<CurrentDevice> {
-        // SAFETY: the call writes one handle.
-        let context =
-            unsafe { fetch(|context| sys::cuCtxGetCurrent(context)) }?.expose_provenance();
-        let ours = self.gpus.iter().position(|gpu| *lock(&gpu.context) == Some(context));
-        Ok(match ours {
-            Some(index) => CurrentDevice::Device(DeviceId(index as u32)),
-            None if context == 0 => CurrentDevice::None,
-            None => {
-                lock(&self.foreign_contexts).insert(context);
-                CurrentDevice::Foreign(context as u64)
-            }
-        })
+    /// Lets `user`'s kernels read and write `owner`'s mapped pages and pools, now and from now on.
+    ///
+    /// Plain allocations need the driver's own `cuCtxEnablePeerAccess` instead.
+    pub fn share_with_peer(&self, owner: DeviceId, user: DeviceId) -> DeviceResult<()> {
+        let (owner, user) = (self.gpu(owner)?.handle, self.gpu(user)?.handle);
+        relaxed(|| lock(&self.peers).add_user(owner, user, &self.pools))
     }
 
-    pub(crate) fn make_current(&self, device: CurrentDevice) -> DeviceResult<()> {
-        call(|| sys::CUresult::CUDA_SUCCESS)?;
-        let context = match device {
-            CurrentDevice::None => 0,
-            CurrentDevice::Device(id) => {
-                self.gpus.get(id.0 as usize).ok_or(DeviceError::InvalidDevice)?.context()?
-            }
-            CurrentDevice::Foreign(context) => {
-                let seen = lock(&self.foreign_contexts).get(&(context as usize)).copied();
-                seen.ok_or(DeviceError::InvalidHandle)?
-            }
-        };
-        let context: CUcontext = std::ptr::with_exposed_provenance_mut(context);
-        // SAFETY: the context is null, one that we hold, or one that the driver called current.
-        call(|| unsafe { sys::cuCtxSetCurrent(context) })
+    pub(crate) fn gpu(&self, id: DeviceId) -> DeviceResult<&Arc<Gpu>> {
+        self.gpus.get(id.0 as usize).ok_or(DeviceError::InvalidDevice)
     }
 
     pub(crate) fn current_gpu(&self) -> DeviceResult<CUdevice> {
         // SAFETY: the call writes one integer.
         unsafe { fetch(|device| sys::cuCtxGetDevice(device)) }
     }
+}
 
-    /// Where the current device's memory is.
-    pub(crate) fn location(&self) -> DeviceResult<sys::CUmemLocation> {
-        self.current_gpu().map(cuda_12::location_of)
-    }
+/// The newest major and minor CUDA version that the driver supports.
+fn driver_version() -> DeviceResult<(c_int, c_int)> {
+    // SAFETY: the call writes one integer.
+    let version = unsafe { fetch(|version| sys::cuDriverGetVersion(version)) }?;
+    Ok((version / 1000, version % 1000 / 10))
 }
 
 impl Gpu {
@@ -216,7 +189,7 @@ impl Gpu {
         Ok(Self { handle, is_primary: true, context: Mutex::default() })
     }
 
-    fn has(&self, attribute: sys::CUdevice_attribute) -> bool {
+    fn has(&self, attribute: Attribute) -> bool {
         // SAFETY: the call writes one integer.
         unsafe { fetch(|value| sys::cuDeviceGetAttribute(value, attribute, self.handle)) }
             .is_ok_and(|value| value != 0)
@@ -229,7 +202,7 @@ impl Gpu {
         Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
     }
 
-    fn context(&self) -> DeviceResult<usize> {
+    pub fn context(&self) -> DeviceResult<usize> {
         let mut known = lock(&self.context);
         if let Some(context) = *known {
             return Ok(context);

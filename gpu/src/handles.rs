@@ -7,10 +7,10 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::sys::CUresult;
+use cudarc::driver::sys::{self, CUevent_flags, CUevent_st, CUresult};
 use vramsim_core::device::{DeviceError, DeviceResult};
 
-use crate::call::call;
+use crate::call::{call, fetch, refuse_after_fork};
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -31,14 +31,31 @@ unsafe impl<T> Sync for Object<T> {}
 impl<T> Object<T> {
     /// # Safety
     ///
-    /// `raw` must stay valid until `destroy` is called on it or, without one, until this is dropped.
-    pub unsafe fn new(raw: *mut T, destroy: Option<unsafe fn(*mut T) -> CUresult>) -> Self {
-        Self { raw, destroy }
+    /// If `create` succeeds it must have written a new object, which `destroy` destroys.
+    pub unsafe fn create(
+        create: impl FnOnce(*mut *mut T) -> CUresult,
+        destroy: unsafe fn(*mut T) -> CUresult,
+    ) -> DeviceResult<Self> {
+        // SAFETY: the caller promises that the call writes the object.
+        Ok(Self { raw: unsafe { fetch(create) }?, destroy: Some(destroy) })
+    }
+
+    /// # Safety
+    ///
+    /// `raw` must stay valid until this is dropped.
+    pub unsafe fn borrow(raw: *mut T) -> Self {
+        Self { raw, destroy: None }
     }
 
     pub fn raw(&self) -> *mut T {
         self.raw
     }
+}
+
+pub(crate) fn new_event() -> DeviceResult<Object<CUevent_st>> {
+    let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+    // SAFETY: the call writes a new event.
+    unsafe { Object::create(|event| sys::cuEventCreate(event, flags), sys::cuEventDestroy_v2) }
 }
 
 impl<T> Drop for Object<T> {
@@ -71,7 +88,7 @@ impl<T> Table<T> {
 
     pub fn get(&self, number: u64) -> DeviceResult<Arc<Object<T>>> {
         // A lock may have been held at the fork, so that is checked first.
-        call(|| CUresult::CUDA_SUCCESS)?;
+        refuse_after_fork()?;
         lock(&self.objects).get(&number).cloned().ok_or(self.missing)
     }
 

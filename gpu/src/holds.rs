@@ -1,5 +1,7 @@
-//! The pinned host memory that tests share with the GPU: a word for each stream that is held still,
-//! and one that kernels raise on a mismatch.
+//! Stalls streams for tests, to stand for slow kernels.
+//!
+//! A held stream waits for a word of pinned host memory to change. One more word is a flag that the
+//! test kernels raise when a block holds the wrong pattern.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -10,13 +12,13 @@ use std::time::Duration;
 use cudarc::driver::sys::{self, CUstream};
 use vramsim_core::device::{DeviceError, DeviceResult};
 
-use crate::call::{call, fetch, relaxed};
+use crate::call::{call, relaxed};
 use crate::handles::{Object, lock};
 
 const WORDS: usize = 1024;
 const MISMATCH_WORD: usize = WORDS - 1;
 /// A call that has not returned by now is taken to be waiting for a held stream.
-const PATIENCE: Duration = Duration::from_millis(50);
+const BLOCKED_AFTER: Duration = Duration::from_millis(50);
 
 /// A stream's handle, or for a default stream its device's index: handles are never that small.
 pub(crate) type Key = u64;
@@ -99,7 +101,8 @@ impl Holds {
         self.is_any_held.store(false, Ordering::SeqCst);
     }
 
-    /// Makes a call that may wait for held work. If it does, every hold ends, or it never would.
+    /// Makes a call that may wait for a held stream. If the call blocks, every stream is released,
+    /// since it would otherwise never return.
     pub fn while_waiting<T>(&self, call: impl FnOnce() -> T) -> T {
         if !self.is_any_held.load(Ordering::SeqCst) {
             return call();
@@ -107,7 +110,7 @@ impl Holds {
         let (running, returned) = channel::<()>();
         std::thread::scope(|threads| {
             threads.spawn(move || {
-                if returned.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+                if returned.recv_timeout(BLOCKED_AFTER) == Err(RecvTimeoutError::Timeout) {
                     self.release_all();
                 }
             });
@@ -128,10 +131,9 @@ impl Drop for Holds {
 fn zeroed_words() -> DeviceResult<Object<std::ffi::c_void>> {
     let (size_bytes, flags) =
         (WORDS * size_of::<u32>(), sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP);
-    // SAFETY: the call writes the address of that many new bytes, which the object then owns.
+    // SAFETY: the call writes the address of that many new bytes.
     relaxed(|| unsafe {
-        let words = fetch(|words| sys::cuMemHostAlloc(words, size_bytes, flags))?;
-        words.cast::<u8>().write_bytes(0, size_bytes);
-        Ok(Object::new(words, Some(sys::cuMemFreeHost)))
+        Object::create(|words| sys::cuMemHostAlloc(words, size_bytes, flags), sys::cuMemFreeHost)
+            .inspect(|words| words.raw().cast::<u8>().write_bytes(0, size_bytes))
     })
 }

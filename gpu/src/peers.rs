@@ -6,47 +6,43 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cudarc::driver::sys::{self, CUdevice, CUmemAccessDesc, CUmemPoolHandle_st};
-use vramsim_core::DeviceId;
-use vramsim_core::device::{DeviceError, DeviceResult, DriverPool};
+use rangemap::RangeMap;
+use vramsim_core::device::{DeviceResult, DriverPool};
 
 use crate::call::{call, relaxed, size};
-use crate::handles::{Object, lock};
-use crate::{CudaDevice, cuda_12};
+use crate::cuda_12;
+use crate::handles::{Object, Table};
 
 #[derive(Debug, Default)]
 pub(crate) struct Peers {
     /// Each owner with each other GPU that may use its memory.
     pairs: BTreeSet<(CUdevice, CUdevice)>,
-    /// The end and the owner of each range that has been granted, by its start. None overlap.
-    ranges: BTreeMap<u64, (u64, CUdevice)>,
+    /// The owner of each granted range, and its start, which keeps adjacent grants from merging.
+    ranges: RangeMap<u64, (CUdevice, u64)>,
     pools: BTreeMap<u64, CUdevice>,
 }
 
-impl CudaDevice {
-    /// Lets `user`'s kernels read and write `owner`'s mapped pages and pools, now and from now on.
-    ///
-    /// Plain allocations need the driver's own `cuCtxEnablePeerAccess` instead.
-    pub fn share_with_peer(&self, owner: DeviceId, user: DeviceId) -> DeviceResult<()> {
-        let gpu = |id: DeviceId| self.gpus.get(id.0 as usize).ok_or(DeviceError::InvalidDevice);
-        let (owner, user) = (gpu(owner)?.handle, gpu(user)?.handle);
-        relaxed(|| {
-            let mut peers = lock(&self.peers);
-            if owner == user || peers.pairs.contains(&(owner, user)) {
-                return Ok(());
-            }
-            for (&start, &(end, _)) in peers.ranges.iter().filter(|(_, range)| range.1 == owner) {
-                open_range(start, end - start, &[full_access(user)])?;
-            }
-            for (&pool, _) in peers.pools.iter().filter(|&(_, &gpu)| gpu == owner) {
-                open_pool(&*self.pools.get(pool)?, user)?;
-            }
-            peers.pairs.insert((owner, user));
-            Ok(())
-        })
-    }
-}
-
 impl Peers {
+    /// Opens all of the owner's ranges and pools to one more GPU.
+    pub fn add_user(
+        &mut self,
+        owner: CUdevice,
+        user: CUdevice,
+        pools: &Table<CUmemPoolHandle_st>,
+    ) -> DeviceResult<()> {
+        if owner == user || self.pairs.contains(&(owner, user)) {
+            return Ok(());
+        }
+        for (range, _) in self.ranges.iter().filter(|(_, grant)| grant.0 == owner) {
+            open_range(range.start, range.end - range.start, &[full_access(user)])?;
+        }
+        for (&pool, _) in self.pools.iter().filter(|&(_, &gpu)| gpu == owner) {
+            open_pool(&*pools.get(pool)?, user)?;
+        }
+        self.pairs.insert((owner, user));
+        Ok(())
+    }
+
     fn users_of(&self, owner: CUdevice) -> impl Iterator<Item = CUdevice> {
         self.pairs.iter().filter(move |pair| pair.0 == owner).map(|pair| pair.1)
     }
@@ -55,21 +51,12 @@ impl Peers {
     pub fn grant(&mut self, owner: CUdevice, address: u64, size_bytes: u64) -> DeviceResult<()> {
         let access: Vec<_> = self.users_of(owner).chain([owner]).map(full_access).collect();
         relaxed(|| open_range(address, size_bytes, &access))?;
-        self.forget_range(address, size_bytes);
-        self.ranges.insert(address, (address.saturating_add(size_bytes), owner));
+        self.ranges.extend(extent(address, size_bytes).map(|range| (range, (owner, address))));
         Ok(())
     }
 
     pub fn forget_range(&mut self, address: u64, size_bytes: u64) {
-        let end = address.saturating_add(size_bytes);
-        while let Some((&start, &(old_end, owner))) =
-            self.ranges.range(..end).next_back().filter(|(_, range)| range.0 > address)
-        {
-            self.ranges.remove(&start);
-            let rests = [(start, address), (end, old_end)].into_iter();
-            let rests = rests.filter(|(start, end)| start < end);
-            self.ranges.extend(rests.map(|(start, end)| (start, (end, owner))));
-        }
+        extent(address, size_bytes).into_iter().for_each(|range| self.ranges.remove(range));
     }
 
     pub fn add_pool(
@@ -87,6 +74,11 @@ impl Peers {
     }
 }
 
+/// `None` for an empty range, on which a `RangeMap` would panic.
+fn extent(address: u64, size_bytes: u64) -> Option<std::ops::Range<u64>> {
+    Some(address..address.saturating_add(size_bytes)).filter(|range| !range.is_empty())
+}
+
 fn full_access(gpu: CUdevice) -> CUmemAccessDesc {
     let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     CUmemAccessDesc { location: cuda_12::location_of(gpu), flags }
@@ -102,18 +94,4 @@ fn open_pool(pool: &Object<CUmemPoolHandle_st>, user: CUdevice) -> DeviceResult<
     let access = full_access(user);
     // SAFETY: the pool is alive, and the call reads the one description.
     call(|| unsafe { sys::cuMemPoolSetAccess(pool.raw(), &raw const access, 1) })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn unmapping_cuts_the_ranges_that_it_meets() {
-        let ranges = BTreeMap::from([(0, (40, 0)), (40, (60, 1)), (80, (100, 0))]);
-        let mut peers = Peers { ranges, ..Peers::default() };
-        peers.forget_range(10, 10);
-        peers.forget_range(30, 60);
-        assert_eq!(Vec::from_iter(peers.ranges), [(0, (10, 0)), (20, (30, 0)), (90, (100, 0))]);
-    }
 }

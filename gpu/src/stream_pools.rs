@@ -4,28 +4,27 @@ use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
 use vramsim_core::Stream;
 use vramsim_core::device::{DeviceResult, DriverPool, DriverPoolUsage, StreamOrderedPools};
 
-use crate::call::{call, fetch, refuse_managed, relaxed, size};
+use crate::call::{call, call_relaxed, fetch, refuse_managed, relaxed, size};
 use crate::handles::{Object, lock};
 use crate::{CudaDevice, cuda_12};
 
 impl StreamOrderedPools for CudaDevice {
     fn create_pool(&self) -> DeviceResult<DriverPool> {
         let owner = self.current_gpu()?;
-        let properties = cuda_12::pool_at(cuda_12::location_of(owner));
+        let properties = cuda_12::pool_on(owner);
         relaxed(|| {
-            // SAFETY: the call reads `properties` and writes a new pool, which the object then owns.
+            // SAFETY: the call reads `properties` and writes a new pool.
             let pool = unsafe {
-                Object::new(
-                    fetch(|pool| sys::cuMemPoolCreate(pool, &raw const properties))?,
-                    Some(sys::cuMemPoolDestroy),
-                )
-            };
+                let create = |pool| sys::cuMemPoolCreate(pool, &raw const properties);
+                Object::create(create, sys::cuMemPoolDestroy)
+            }?;
             let (attribute, mut keep_bytes) =
                 (Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
             // SAFETY: the pool is alive, and this attribute is 64 bits wide.
             call(|| unsafe {
                 sys::cuMemPoolSetAttribute(pool.raw(), attribute, (&raw mut keep_bytes).cast())
             })?;
+            // The lock is kept until the pool is in the table, where a new peer looks it up.
             let mut peers = lock(&self.peers);
             peers.add_pool(owner, &pool)?;
             Ok(DriverPool(self.pools.insert(pool)))
@@ -62,7 +61,7 @@ impl StreamOrderedPools for CudaDevice {
     fn trim_pool(&self, pool: DriverPool, keep_bytes: u64) -> DeviceResult<()> {
         let (pool, keep_bytes) = (self.pools.get(pool.0)?, size(keep_bytes)?);
         // SAFETY: the pool is alive.
-        relaxed(|| call(|| unsafe { sys::cuMemPoolTrimTo(pool.raw(), keep_bytes) }))
+        call_relaxed(|| unsafe { sys::cuMemPoolTrimTo(pool.raw(), keep_bytes) })
     }
 
     fn pool_usage(&self, pool: DriverPool) -> DeviceResult<DriverPoolUsage> {

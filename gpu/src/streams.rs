@@ -4,15 +4,16 @@
 //! allocator knows a stream by its handle, and would hand the old one's blocks out under that work.
 //! So a stream that inherits a handle is first made to wait for its predecessor.
 
+use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUevent_flags, CUevent_st, CUstream, CUstream_st};
-use vramsim_core::device::{DeviceError, DeviceResult};
+use cudarc::driver::sys::{self, CUgraphNode, CUstream, CUstream_st, CUstreamCaptureStatus};
+use vramsim_core::device::{CaptureId, DeviceError, DeviceResult};
 use vramsim_core::{DeviceApi, Stream};
 
-use crate::CudaDevice;
-use crate::call::{call, fetch, relaxed};
-use crate::handles::{Object, lock};
+use crate::call::{call, call_relaxed, fetch, relaxed};
+use crate::handles::{Object, lock, new_event};
+use crate::{CudaDevice, cuda_12};
 
 impl CudaDevice {
     /// Accepts another library's stream until [`Self::forget_stream`].
@@ -23,7 +24,7 @@ impl CudaDevice {
     /// call that names it is still running.
     pub unsafe fn adopt_stream(&self, raw: CUstream) -> Stream {
         // SAFETY: the caller keeps the stream alive.
-        let stream = self.add_stream(unsafe { Object::new(raw, None) });
+        let stream = self.add_stream(unsafe { Object::borrow(raw) });
         lock(&self.borrowed_streams).remove(&stream);
         stream
     }
@@ -33,14 +34,15 @@ impl CudaDevice {
     /// # Safety
     ///
     /// `raw` must be a live stream of a primary context during each call that names it, and when a
-    /// block that recorded it is freed. Under `cudaMallocAsync`, so too for its own blocks.
+    /// block that recorded it is freed. Under `cudaMallocAsync`, it must also be alive when a
+    /// block that was allocated on it is freed.
     pub unsafe fn borrow_stream(&self, raw: CUstream) -> Stream {
         let stream = Stream(raw.addr() as u64);
         let mut borrowed = lock(&self.borrowed_streams);
         if self.stream(stream).is_err() {
             borrowed.insert(stream);
             // SAFETY: the allocator asks `may_have_vanished` before any other use of the stream.
-            self.add_stream(unsafe { Object::new(raw, None) });
+            self.add_stream(unsafe { Object::borrow(raw) });
         }
         stream
     }
@@ -52,13 +54,17 @@ impl CudaDevice {
         if matches!(self.capture_status(stream), Ok(Some(_))) {
             return Err(DeviceError::CaptureForbids);
         }
+        let mark_end = |_| {
+            let end = new_event()?;
+            // SAFETY: the event and the stream are alive.
+            call(|| unsafe { sys::cuEventRecord(end.raw(), object.raw()) }).map(|()| end)
+        };
         // This fails only on a device that will run no more work.
-        if let Ok(end) = in_context_of(&object, |_| mark_end(&object)) {
+        if let Ok(end) = in_context_of(&object, mark_end) {
             let mut retired = lock(&self.retired_streams);
             // SAFETY: the event is alive.
-            let query =
-                |end: &Object<_>| relaxed(|| call(|| unsafe { sys::cuEventQuery(end.raw()) }));
-            retired.retain(|_, end| query(end).is_err());
+            retired
+                .retain(|_, it| call_relaxed(|| unsafe { sys::cuEventQuery(it.raw()) }).is_err());
             retired.insert(stream, end);
         }
         self.streams.remove(stream.0)
@@ -82,7 +88,7 @@ impl CudaDevice {
     pub(crate) fn stream(&self, stream: Stream) -> DeviceResult<Arc<Object<CUstream_st>>> {
         match stream {
             // SAFETY: the null stream is always valid.
-            Stream::DEFAULT => Ok(Arc::new(unsafe { Object::new(std::ptr::null_mut(), None) })),
+            Stream::DEFAULT => Ok(Arc::new(unsafe { Object::borrow(null_mut()) })),
             _ => self.streams.get(stream.0),
         }
     }
@@ -103,12 +109,33 @@ pub(crate) fn in_context_of<T>(
     result
 }
 
-fn mark_end(stream: &Object<CUstream_st>) -> DeviceResult<Object<CUevent_st>> {
-    let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-    // SAFETY: the first call writes a new event, which the object then owns; the stream is alive.
-    unsafe {
-        let event = fetch(|event| sys::cuEventCreate(event, flags))?;
-        let event = Object::new(event, Some(sys::cuEventDestroy_v2));
-        call(|| sys::cuEventRecord(event.raw(), stream.raw())).map(|()| event)
+/// The capture that a stream is part of. If `frontier` is given, it gets the nodes that the stream's
+/// next operation would follow.
+///
+/// # Safety
+///
+/// `stream` must be alive.
+pub(crate) unsafe fn capture_info(
+    stream: CUstream,
+    frontier: Option<&mut Vec<CUgraphNode>>,
+) -> DeviceResult<Option<CaptureId>> {
+    let (mut id, mut nodes, mut count) = (0, std::ptr::null(), 0);
+    let wanted = frontier.is_some().then_some((&raw mut nodes, &raw mut count));
+    // SAFETY: the stream is alive, and the call writes the status and those locals that it is given.
+    let status = unsafe {
+        let (id, (nodes, count)) = (&raw mut id, wanted.unwrap_or((null_mut(), null_mut())));
+        fetch(|it| cuda_12::cuStreamGetCaptureInfo_v2(stream, it, id, null_mut(), nodes, count))
+    }?;
+    match (status, frontier) {
+        (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, _) => return Ok(None),
+        (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED, _) => {
+            return Ok(Some(CaptureId::SPOILED));
+        }
+        (_, Some(frontier)) if count > 0 => {
+            // SAFETY: the driver keeps this array until the next call on the stream.
+            frontier.extend(unsafe { std::slice::from_raw_parts(nodes, count) });
+        }
+        _ => {}
     }
+    Ok(Some(CaptureId(id)))
 }

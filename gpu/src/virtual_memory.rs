@@ -3,16 +3,14 @@
 use cudarc::driver::sys::{self, CUmemAllocationGranularity_flags};
 use vramsim_core::device::{DeviceError, DeviceResult, PhysicalHandle, VirtualMemory};
 
-use crate::call::{call, fetch, relaxed, size};
+use crate::call::{call, call_relaxed, fetch, relaxed, size};
 use crate::handles::lock;
 use crate::{CudaDevice, cuda_12};
 
 impl VirtualMemory for CudaDevice {
     fn granularity_bytes(&self) -> DeviceResult<u64> {
-        let (memory, least) = (
-            cuda_12::memory_at(self.location()?),
-            CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM,
-        );
+        let memory = cuda_12::memory_on(self.current_gpu()?);
+        let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
         // SAFETY: the call reads `memory` and writes one integer.
         let bytes = unsafe {
             fetch(|bytes| sys::cuMemGetAllocationGranularity(bytes, &raw const memory, least))
@@ -31,11 +29,11 @@ impl VirtualMemory for CudaDevice {
     fn release_addresses(&self, address: u64, size_bytes: u64) -> DeviceResult<()> {
         let size_bytes = size(size_bytes)?;
         // SAFETY: the driver checks that the range is one of its reservations.
-        relaxed(|| call(|| unsafe { sys::cuMemAddressFree(address, size_bytes) }))
+        call_relaxed(|| unsafe { sys::cuMemAddressFree(address, size_bytes) })
     }
 
     fn create_physical(&self, size_bytes: u64) -> DeviceResult<PhysicalHandle> {
-        let (memory, size_bytes) = (cuda_12::memory_at(self.location()?), size(size_bytes)?);
+        let (memory, size_bytes) = (cuda_12::memory_on(self.current_gpu()?), size(size_bytes)?);
         // SAFETY: the call reads `memory` and writes one handle.
         let handle = relaxed(|| unsafe {
             fetch(|handle| sys::cuMemCreate(handle, size_bytes, &raw const memory, 0))

@@ -1,48 +1,19 @@
 //! The allocator that cudarc programs start from.
 
 use std::io;
-use std::panic::Location;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::{CudaContext, CudaStream};
-use vramsim_core::{Allocator, DeviceId, Settings, Stats, Tag};
-use vramsim_traces::{Frame, Recorder, Snapshot};
+use vramsim_core::{Allocator, DeviceId, Settings, Stats};
+use vramsim_traces::Snapshot;
 
-use super::captures::Captures;
-use super::lanes::{Lane, Lanes, refuse_after_fork};
-use super::memory::Home;
+use super::memory::{HomeStream, Shared};
 use super::{CachedStream, GraphPool, Result};
 use crate::CudaDevice;
+use crate::call::refuse_after_fork;
 use crate::handles::lock;
-
-#[derive(Debug)]
-pub(super) struct Shared {
-    // Declared, and so dropped, before the streams that it has adopted.
-    pub core: Allocator<CudaDevice>,
-    pub lanes: Lanes,
-    pub captures: Captures,
-    conf: String,
-    /// Lets allocation skip the recorder's lock.
-    is_recording: AtomicBool,
-    recorder: Mutex<Recorder>,
-}
-
-impl Shared {
-    pub fn lane(&self, stream: &Arc<CudaStream>) -> Result<Arc<Lane>> {
-        self.lanes.find_or_add(self.core.driver(), stream)
-    }
-
-    #[inline]
-    pub fn is_recording(&self) -> bool {
-        self.is_recording.load(Relaxed)
-    }
-
-    pub fn tag(&self, caller: &Location<'_>) -> Tag {
-        lock(&self.recorder).tag([Frame::new(caller.file(), caller.line().into(), "alloc")])
-    }
-}
 
 /// A thread-safe caching allocator for all GPUs, which are named by cudarc's ordinals.
 ///
@@ -64,14 +35,9 @@ impl CudaAllocator {
     /// The same with settings in PyTorch's grammar, such as `expandable_segments:True`.
     pub fn with_settings(conf: &str) -> Result<Self> {
         let settings = Settings::parse(conf).map_err(vramsim_core::Error::from)?;
-        let shared = Shared {
-            core: Allocator::new(CudaDevice::new()?, settings)?,
-            lanes: Lanes::default(),
-            captures: Captures::default(),
-            conf: conf.to_owned(),
-            is_recording: AtomicBool::new(false),
-            recorder: Mutex::default(),
-        };
+        let (core, conf) = (Allocator::new(CudaDevice::new()?, settings)?, conf.to_owned());
+        let (streams, captures, is_recording, recorder) = Default::default();
+        let shared = Shared { core, streams, captures, conf, is_recording, recorder };
         Ok(Self { shared: Arc::new(shared) })
     }
 
@@ -79,8 +45,10 @@ impl CudaAllocator {
     ///
     /// The allocator keeps the stream alive until nobody else holds it and its work has finished.
     pub fn stream(&self, stream: &Arc<CudaStream>) -> Result<CachedStream> {
-        let lane = self.shared.lane(stream)?;
-        Ok(CachedStream::new(Home { lane, shared: Arc::clone(&self.shared) }))
+        let known = self.shared.known_stream(stream)?;
+        Ok(CachedStream {
+            home: Arc::new(HomeStream { stream: known, shared: Arc::clone(&self.shared) }),
+        })
     }
 
     /// Creates a stream on a GPU, and allocates for it.
@@ -88,7 +56,7 @@ impl CudaAllocator {
         // This names a missing GPU, and refuses the child of a fork.
         self.stats(ordinal)?;
         // cudarc waits for the whole device when a `CudaContext` makes its first stream.
-        let known = self.shared.lanes.context_of(device(ordinal));
+        let known = self.shared.streams.context_of(device(ordinal));
         self.stream(&known.map_or_else(|| CudaContext::new(ordinal), Ok)?.new_stream()?)
     }
 
@@ -100,7 +68,7 @@ impl CudaAllocator {
     /// Waits for pending frees and returns idle memory to the driver, on every GPU.
     pub fn empty_cache(&self) -> Result<()> {
         self.shared.core.empty_cache()?;
-        self.shared.lanes.drop_abandoned(self.shared.core.driver());
+        self.shared.streams.drop_abandoned(self.shared.core.driver());
         Ok(())
     }
 

@@ -8,10 +8,8 @@ use cudarc::driver::{CudaGraph, CudaStream};
 use vramsim_core::device::{CaptureId, DeviceError};
 use vramsim_core::{Pool, PoolOptions, PoolScope, Stream};
 
-use super::allocator::Shared;
-use super::captures::Kept;
-use super::lanes::{capture_of, refuse_capture};
-use super::memory::Home;
+use super::known_streams::{capture_of, refuse_capture};
+use super::memory::{GraphBuffer, HomeStream, Shared};
 use super::{CachedStream, Error, Result};
 use crate::CudaDevice;
 
@@ -36,9 +34,9 @@ impl GraphPool {
 /// Captured work. It keeps its pool and the memory of every buffer that it uses.
 pub struct Graph {
     graph: CudaGraph,
-    buffers: Vec<Kept>,
+    buffers: Vec<GraphBuffer>,
     pool: GraphPool,
-    home: Arc<Home>,
+    home: Arc<HomeStream>,
 }
 
 impl Graph {
@@ -52,19 +50,20 @@ impl Graph {
     /// - Graphs that share a pool must not run at the same time. A launch may overwrite the buffers
     ///   that were allocated in later captures into that pool.
     pub unsafe fn launch(&self) -> Result<()> {
-        refuse_capture(&self.home.lane.cuda)?;
+        refuse_capture(&self.home.stream.cuda)?;
         let outputs = self.buffers.iter().filter(|kept| kept.is_output);
-        let unborn: Vec<_> = outputs.filter(|kept| kept.tracker.set_awaits_launch(false)).collect();
+        let first_written: Vec<_> =
+            outputs.filter(|kept| kept.tracker.set_awaits_launch(false)).collect();
         let launched = self.order_and_launch();
         if launched.is_err() {
-            unborn.iter().for_each(|kept| _ = kept.tracker.set_awaits_launch(true));
+            first_written.iter().for_each(|kept| _ = kept.tracker.set_awaits_launch(true));
         }
         launched
     }
 
     fn order_and_launch(&self) -> Result<()> {
         for kept in &self.buffers {
-            kept.tracker.prepare(&self.home.lane, kept.access)?;
+            kept.tracker.prepare(&self.home.stream, kept.access)?;
         }
         Ok(self.graph.launch()?)
     }
@@ -107,34 +106,34 @@ impl CachedStream {
 
 /// Ends its capture when dropped.
 struct OpenCapture<'a> {
-    home: &'a Home,
+    home: &'a HomeStream,
     has_ended: bool,
     /// Dropped after the capture has ended, as the pool requires.
     routing: Option<(CaptureId, PoolScope<CudaDevice>)>,
 }
 
 impl<'a> OpenCapture<'a> {
-    fn begin(home: &'a Home) -> Result<Self> {
-        if home.lane.id.stream == Stream::DEFAULT {
+    fn begin(home: &'a HomeStream) -> Result<Self> {
+        if home.stream.id.stream == Stream::DEFAULT {
             return Err(Error::DefaultStreamCapture);
         }
-        refuse_capture(&home.lane.cuda)?;
-        home.lane.cuda.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+        refuse_capture(&home.stream.cuda)?;
+        home.stream.cuda.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         Ok(Self { home, has_ended: false, routing: None })
     }
 
     fn route_to(&mut self, pool: &GraphPool) -> Result<()> {
-        let id = capture_of(&self.home.lane.cuda)?.ok_or(vramsim_core::Error::NotCapturing)?;
-        self.routing = Some((id, pool.pool.enter_capture(self.home.lane.id)?));
+        let id = capture_of(&self.home.stream.cuda)?.ok_or(vramsim_core::Error::NotCapturing)?;
+        self.routing = Some((id, pool.pool.enter_capture(self.home.stream.id)?));
         self.home.shared.captures.open(id);
         Ok(())
     }
 
-    fn end(&mut self) -> Result<(CudaGraph, Vec<Kept>)> {
+    fn end(&mut self) -> Result<(CudaGraph, Vec<GraphBuffer>)> {
         self.has_ended = true;
         let captures = &self.home.shared.captures;
         let buffers = self.routing.as_ref().map(|&(id, _)| captures.close(id));
-        Ok((end_capture(&self.home.lane.cuda)?, buffers.unwrap_or_default()))
+        Ok((end_capture(&self.home.stream.cuda)?, buffers.unwrap_or_default()))
     }
 }
 

@@ -1,24 +1,20 @@
 //! Typed buffers for cudarc programs.
 //!
 //! ```text
-//! Buffer ─▶ Memory ─▶ Home ─▶ Shared: the core allocator, known streams, open captures, history
+//! Buffer ─▶ Memory ─▶ HomeStream ─▶ Shared: the core allocator, streams, captures, history
 //!             └─▶ Tracker, made only once a second stream or a graph is involved ◀─ Graph
 //! ```
 
 mod allocator;
 mod buffer;
-mod captures;
 mod error;
 mod graph;
-mod lanes;
+mod known_streams;
 mod memory;
-mod order;
 mod stream;
-mod view;
 
 pub use allocator::CudaAllocator;
-pub use buffer::{Buffer, KernelArg};
+pub use buffer::{Buffer, KernelArg, View, ViewMut};
 pub use error::{Error, Result};
 pub use graph::{Graph, GraphPool};
 pub use stream::CachedStream;
-pub use view::{View, ViewMut};

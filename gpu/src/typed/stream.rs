@@ -6,27 +6,26 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, DevicePtr, DeviceRepr, HostSlice, ValidAsZeroBits};
 use vramsim_core::{Request, Tag};
+use vramsim_traces::Frame;
 
-use super::lanes::{capture_of, refuse_after_fork, refuse_capture};
-use super::memory::{Home, Memory};
+use super::known_streams::{capture_of, refuse_capture};
+use super::memory::{HomeStream, Memory};
 use super::{Buffer, Error, Result};
+use crate::call::refuse_after_fork;
+use crate::handles::lock;
 
 /// One of cudarc's streams, with an allocator's cache in place of the driver's allocation.
 ///
 /// It is cheap to clone. Memory that a buffer gives back serves the next requests of its stream.
 #[derive(Clone, Debug)]
 pub struct CachedStream {
-    pub(super) home: Arc<Home>,
+    pub(super) home: Arc<HomeStream>,
 }
 
 impl CachedStream {
-    pub(super) fn new(home: Home) -> Self {
-        Self { home: Arc::new(home) }
-    }
-
     /// The stream itself, for copies, launches and libraries.
     pub fn cuda(&self) -> &Arc<CudaStream> {
-        &self.home.lane.cuda
+        &self.home.stream.cuda
     }
 
     /// Allocates `len` uninitialised elements. A warm `native` cache makes no driver call for it.
@@ -105,7 +104,7 @@ impl CachedStream {
 
     #[inline]
     fn allocate(&self, size_bytes: u64, tag: Tag) -> Result<Memory> {
-        let request = Request::new(size_bytes, self.home.lane.id).tagged(tag);
+        let request = Request::new(size_bytes, self.home.stream.id).tagged(tag);
         let address = self.home.shared.core.raw().allocate(request)?.address;
         Ok(Memory::new(address, Arc::clone(&self.home)))
     }
@@ -115,7 +114,9 @@ impl CachedStream {
     fn allocate_watched(&self, size_bytes: u64, caller: &Location<'_>) -> Result<Memory> {
         refuse_after_fork()?;
         let shared = &self.home.shared;
-        let tag = if shared.is_recording() { shared.tag(caller) } else { Tag::NONE };
+        let frame = Frame::new(caller.file(), caller.line().into(), "alloc");
+        let tag =
+            if shared.is_recording() { lock(&shared.recorder).tag([frame]) } else { Tag::NONE };
         // Asked first: a capture that is open by now is sure to take the block from its pool.
         let capture = if shared.captures.is_any_open() { capture_of(self.cuda())? } else { None };
         let capture = capture.filter(|&id| size_bytes > 0 && shared.captures.is_open(id));

@@ -94,13 +94,11 @@ fn what_cannot_be_ordered_is_refused() -> Result<()> {
 }
 
 #[test]
-#[ignore = "needs a GPU"]
 fn starting_fails_as_the_driver_does_and_never_panics() {
     assert_eq!(CudaAllocator::new().err(), CudaDevice::new().err().map(Error::Start));
 }
 
 #[test]
-#[ignore = "needs a GPU"]
 fn bad_settings_are_named_with_or_without_a_gpu() {
     let message = CudaAllocator::with_settings("expandable:True").unwrap_err().to_string();
     assert!(message.contains("expandable"), "{message}");

@@ -1,6 +1,7 @@
 //! The typed interface on a GPU, under each back end.
 //!
-//! Every test is ignored unless asked for: `cargo test -p vramsim-gpu --test buffers -- --ignored`.
+//! A test that needs a GPU is ignored unless asked for, and then fails if there is none:
+//! `cargo test -p vramsim-gpu --test buffers -- --ignored`.
 #![cfg(test)]
 #![allow(unsafe_code, reason = "launches are unsafe")]
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
-use vramsim_gpu::{Buffer, CachedStream, CudaAllocator, CudaDevice, Result};
+use vramsim_gpu::{Buffer, CachedStream, CudaAllocator, Result};
 
 pub const LEN: usize = 1 << 16;
 /// Far longer than the host needs to queue the work that must wait.
@@ -22,13 +22,12 @@ pub struct Rig {
 pub fn with_gpu(conf: &str, test: impl FnOnce(Rig) -> Result<()>) -> Result<()> {
     /// Keeps the context between tests. They take turns, as one's wait would spoil another's capture.
     static TURN: Mutex<Option<Arc<CudaContext>>> = Mutex::new(None);
-    // This gives an error where there is no driver, and cudarc would panic.
-    CudaDevice::new().unwrap_or_else(|reason| panic!("{reason}"));
     let mut turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    // This comes first because it gives an error where there is no driver, and cudarc panics.
+    let allocator = CudaAllocator::with_settings(conf)?;
     // A new handle, so that an error that one test left unreported does not fail the next.
     let context = turn.insert(CudaContext::new(0)?).clone();
     let module = context.load_module(Ptx::from_src(include_str!("../../examples/kernels.ptx")))?;
-    let allocator = CudaAllocator::with_settings(conf)?;
     test(Rig {
         main: allocator.stream(&context.new_stream()?)?,
         side: allocator.new_stream(0)?,

@@ -1,10 +1,13 @@
 //! What the benchmark asks of an allocator.
 
+#[expect(dead_code, reason = "the oracle times its own rounds")]
+#[path = "../../../../benches/support/workload.rs"]
+mod warm_cache;
+
 use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use oorandom::Rand32;
 use vramsim_core::{Action, DeviceId};
 
 /// A slot, and the size of the block that replaces the slot's own. Size 0 only frees.
@@ -19,14 +22,13 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// Replaces random ones of `live` blocks, with sizes log-uniform from 512 B to 64 MiB.
+    /// The warm-cache workload, with `live` blocks.
     pub fn random(live: u32, seed: u64) -> Self {
-        const STEPS: u32 = 200_000;
-        let (mut slots, mut sizes) = (Rand32::new_inc(seed, 1), Rand32::new_inc(seed, 2));
-        let mut step =
-            |slot: u32| [slot.into(), (9.0 + 17.0 * f64::from(sizes.rand_float())).exp2() as u64];
-        let fill = (0..live).map(&mut step).collect();
-        let round = (0..STEPS).map(|_| step(slots.rand_range(0..live))).collect();
+        const STEPS: usize = 200_000;
+        let mut steps = warm_cache::replacements(live as usize, seed + 1);
+        let fill =
+            (0..live.into()).zip(&mut steps).map(|(slot, (_, bytes))| [slot, bytes]).collect();
+        let round = steps.take(STEPS).map(|(slot, bytes)| [slot as u64, bytes]).collect();
         Self { slot_count: live as usize, fill, round }
     }
 

@@ -1,4 +1,4 @@
-//! The buffers that each open graph capture has touched.
+//! The buffers that each open graph capture has used.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -6,15 +6,15 @@ use std::sync::{Arc, Mutex, Weak};
 
 use vramsim_core::device::CaptureId;
 
-use super::lanes::{Lane, wait_for};
-use super::memory::Tracker;
+use super::Tracker;
 use super::order::{Access, Order};
-use super::{Error, Result};
 use crate::handles::lock;
+use crate::typed::known_streams::{KnownStream, wait_for};
+use crate::typed::{Error, Result};
 
 /// A buffer that a graph keeps, and orders at each launch.
 #[derive(Debug)]
-pub(super) struct Kept {
+pub(crate) struct GraphBuffer {
     pub tracker: Arc<Tracker>,
     pub access: Access,
     /// It was allocated in the capture.
@@ -22,19 +22,20 @@ pub(super) struct Kept {
 }
 
 #[derive(Debug)]
-struct Touched {
+struct Captured {
     tracker: Weak<Tracker>,
-    /// Holds a buffer from outside. The capture's own may be freed, since the pool keeps the memory.
-    outsider: Option<Arc<Tracker>>,
-    order: Order<Arc<Lane>>,
+    /// Keeps a buffer alive that was allocated before the capture. One that was allocated in the
+    /// capture may be freed, since the graph's pool keeps its memory.
+    external: Option<Arc<Tracker>>,
+    order: Order<Arc<KnownStream>>,
     access: Access,
 }
 
 /// By the tracker's address, which the weak reference keeps from being reused.
-type Capture = BTreeMap<usize, Touched>;
+type Capture = BTreeMap<usize, Captured>;
 
 #[derive(Debug, Default)]
-pub(super) struct Captures {
+pub(crate) struct Captures {
     /// Lets allocation skip the lock.
     is_any_open: AtomicBool,
     open: Mutex<BTreeMap<CaptureId, Capture>>,
@@ -56,15 +57,15 @@ impl Captures {
         self.is_any_open.store(true, Relaxed);
     }
 
-    /// Returns the touched buffers that are still alive.
-    pub fn close(&self, id: CaptureId) -> Vec<Kept> {
+    /// Returns the buffers that were used and are still alive.
+    pub fn close(&self, id: CaptureId) -> Vec<GraphBuffer> {
         let mut open = lock(&self.open);
         let capture = open.remove(&id).unwrap_or_default();
         self.is_any_open.store(!open.is_empty(), Relaxed);
         drop(open);
-        let kept = capture.into_values().filter_map(|touched| {
-            let (access, is_output) = (touched.access, touched.outsider.is_none());
-            Some(Kept { tracker: touched.tracker.upgrade()?, access, is_output })
+        let kept = capture.into_values().filter_map(|captured| {
+            let (access, is_output) = (captured.access, captured.external.is_none());
+            Some(GraphBuffer { tracker: captured.tracker.upgrade()?, access, is_output })
         });
         kept.collect()
     }
@@ -72,14 +73,14 @@ impl Captures {
     /// Notes a buffer that was allocated in the capture.
     pub fn add_own(&self, id: CaptureId, tracker: &Arc<Tracker>) -> Result<()> {
         tracker.set_awaits_launch(true);
-        let touched = Touched {
+        let captured = Captured {
             tracker: Arc::downgrade(tracker),
-            outsider: None,
-            order: Order::written_by(Some(Arc::clone(tracker.home_lane()))),
+            external: None,
+            order: Order::written_by(Some(Arc::clone(&tracker.home.stream))),
             access: Access::Write,
         };
         let mut open = lock(&self.open);
-        open.get_mut(&id).ok_or(Error::ForeignCapture)?.insert(key(tracker), touched);
+        open.get_mut(&id).ok_or(Error::ForeignCapture)?.insert(key(tracker), captured);
         Ok(())
     }
 
@@ -88,25 +89,25 @@ impl Captures {
         &self,
         id: CaptureId,
         tracker: &Arc<Tracker>,
-        lane: &Arc<Lane>,
+        known: &Arc<KnownStream>,
         access: Access,
     ) -> Result<()> {
         let mut open = lock(&self.open);
         let capture = open.get_mut(&id).ok_or(Error::ForeignCapture)?;
-        let touched = capture.entry(key(tracker)).or_insert_with(|| Touched {
+        let captured = capture.entry(key(tracker)).or_insert_with(|| Captured {
             tracker: Arc::downgrade(tracker),
-            outsider: Some(Arc::clone(tracker)),
+            external: Some(Arc::clone(tracker)),
             // Each launch waits for the uses outside the graph.
             order: Order::written_by(None),
             access,
         });
-        if touched.outsider.is_none() {
-            tracker.record_stream(lane)?;
+        if captured.external.is_none() {
+            tracker.record_stream(known)?;
         }
-        let wait = |other: &Arc<Lane>| wait_for(&lane.cuda, other);
-        touched.order.blockers(Some(lane), access).try_for_each(wait)?;
-        touched.order.note(lane, access);
-        touched.access = touched.access.max(access);
+        let wait = |other: &Arc<KnownStream>| wait_for(&known.cuda, other);
+        captured.order.blockers(Some(known), access).try_for_each(wait)?;
+        captured.order.note(known, access);
+        captured.access = captured.access.max(access);
         Ok(())
     }
 }

@@ -1,27 +1,61 @@
 //! A buffer's untyped memory: who frees it, and how its uses are ordered.
 
+mod captures;
+mod order;
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::{CudaStream, SyncOnDrop};
+use vramsim_core::Allocator;
+use vramsim_traces::Recorder;
 
-use super::allocator::Shared;
-use super::lanes::{Lane, capture_of, refuse_capture, wait_for};
-use super::order::{Access, Order};
+use self::captures::Captures;
+pub(super) use self::captures::GraphBuffer;
+pub(super) use self::order::Access;
+use self::order::Order;
+use super::known_streams::{KnownStream, KnownStreams, capture_of, refuse_capture, wait_for};
 use super::{Error, Result};
+use crate::CudaDevice;
 use crate::handles::lock;
 
-/// The stream that memory is cached for. Buffers reach everything through it, at one count each.
+/// What an allocator and all its streams, buffers and graphs share.
 #[derive(Debug)]
-pub(super) struct Home {
-    pub lane: Arc<Lane>,
+pub(super) struct Shared {
+    // Declared, and so dropped, before the streams that it has adopted.
+    pub core: Allocator<CudaDevice>,
+    pub streams: KnownStreams,
+    pub captures: Captures,
+    pub conf: String,
+    /// Lets allocation skip the recorder's lock.
+    pub is_recording: AtomicBool,
+    pub recorder: Mutex<Recorder>,
+}
+
+impl Shared {
+    pub fn known_stream(&self, stream: &Arc<CudaStream>) -> Result<Arc<KnownStream>> {
+        self.streams.find_or_add(self.core.driver(), stream)
+    }
+
+    #[inline]
+    pub fn is_recording(&self) -> bool {
+        self.is_recording.load(Relaxed)
+    }
+}
+
+/// The stream that a buffer was allocated on, and its allocator. They are behind one `Arc` so that
+/// an allocation changes only one reference count.
+#[derive(Debug)]
+pub(super) struct HomeStream {
+    pub stream: Arc<KnownStream>,
     pub shared: Arc<Shared>,
 }
 
-impl Home {
+impl HomeStream {
     #[inline]
     fn free(&self, address: u64) {
         // This fails only where there is nothing left to free, as in the child of a fork.
-        let _ = self.shared.core.raw().free(self.lane.id.device, address);
+        let _ = self.shared.core.raw().free(self.stream.id.device, address);
     }
 }
 
@@ -29,7 +63,7 @@ impl Home {
 pub(super) struct Memory {
     /// 0 if it is empty.
     pub address: u64,
-    pub home: Arc<Home>,
+    pub home: Arc<HomeStream>,
     /// Unset while only the home stream has used the memory, outside any capture.
     tracker: OnceLock<Arc<Tracker>>,
 }
@@ -37,14 +71,14 @@ pub(super) struct Memory {
 impl Memory {
     /// Takes over a block of the home stream.
     #[inline]
-    pub fn new(address: u64, home: Arc<Home>) -> Self {
+    pub fn new(address: u64, home: Arc<HomeStream>) -> Self {
         Self { address, home, tracker: OnceLock::new() }
     }
 
     pub fn tracker(&self) -> &Arc<Tracker> {
         self.tracker.get_or_init(|| {
             // The block's last owner may still have work queued on the home stream.
-            let order = Order::written_by(Some(Arc::clone(&self.home.lane)));
+            let order = Order::written_by(Some(Arc::clone(&self.home.stream)));
             let state = Mutex::new(State { order, recorded: Vec::new(), awaits_launch: false });
             Arc::new(Tracker { address: self.address, home: Arc::clone(&self.home), state })
         })
@@ -52,22 +86,22 @@ impl Memory {
 
     /// Orders and records the work that is about to be queued on `stream`.
     pub fn prepare(&self, stream: &Arc<CudaStream>, access: Access) -> Result<()> {
-        let Home { lane: home, shared } = &*self.home;
+        let HomeStream { stream: home, shared } = &*self.home;
         if home.cuda == *stream {
-            self.prepare_lane(home, access)
+            self.prepare_known(home, access)
         } else {
-            self.prepare_lane(&shared.lane(stream)?, access)
+            self.prepare_known(&shared.known_stream(stream)?, access)
         }
     }
 
-    fn prepare_lane(&self, lane: &Arc<Lane>, access: Access) -> Result<()> {
+    fn prepare_known(&self, known: &Arc<KnownStream>, access: Access) -> Result<()> {
         if self.address == 0 {
             return Ok(());
         }
-        match capture_of(&lane.cuda)? {
-            Some(id) => self.home.shared.captures.prepare(id, self.tracker(), lane, access),
-            None if self.tracker.get().is_none() && *lane == self.home.lane => Ok(()),
-            None => self.tracker().prepare(lane, access),
+        match capture_of(&known.cuda)? {
+            Some(id) => self.home.shared.captures.prepare(id, self.tracker(), known, access),
+            None if self.tracker.get().is_none() && *known == self.home.stream => Ok(()),
+            None => self.tracker().prepare(known, access),
         }
     }
 
@@ -96,13 +130,13 @@ impl Memory {
         stream: &'a CudaStream,
         access: Access,
     ) -> Result<Option<&'a CudaStream>> {
-        let Home { lane: home, shared } = &*self.home;
+        let HomeStream { stream: home, shared } = &*self.home;
         if self.address == 0 || *home.cuda == *stream {
-            return self.prepare_lane(home, access).map(|()| None);
+            return self.prepare_known(home, access).map(|()| None);
         }
         let is_captured = capture_of(stream)?.is_some();
-        match shared.lanes.find(stream) {
-            Some(lane) => self.prepare_lane(&lane, access).map(|()| None),
+        match shared.streams.find(stream) {
+            Some(known) => self.prepare_known(&known, access).map(|()| None),
             None if is_captured => Err(Error::ForeignCapture),
             None => lock(&self.tracker().state).wait(stream, None, access).map(|()| Some(stream)),
         }
@@ -122,25 +156,30 @@ impl Drop for Memory {
 #[derive(Debug)]
 pub(super) struct Tracker {
     address: u64,
-    home: Arc<Home>,
+    home: Arc<HomeStream>,
     state: Mutex<State>,
 }
 
 #[derive(Debug)]
 struct State {
-    /// Of the work outside captures. Each capture keeps an order of its own.
-    order: Order<Arc<Lane>>,
+    /// The uses outside captures. Each capture tracks its own.
+    order: Order<Arc<KnownStream>>,
     /// The streams that the free will record an event on, kept alive until then.
-    recorded: Vec<Arc<Lane>>,
+    recorded: Vec<Arc<KnownStream>>,
     awaits_launch: bool,
 }
 
 impl State {
-    fn wait(&self, stream: &CudaStream, lane: Option<&Arc<Lane>>, access: Access) -> Result<()> {
+    fn wait(
+        &self,
+        stream: &CudaStream,
+        known: Option<&Arc<KnownStream>>,
+        access: Access,
+    ) -> Result<()> {
         if self.awaits_launch {
             return Err(Error::NotLaunched);
         }
-        self.order.blockers(lane, access).try_for_each(|other| {
+        self.order.blockers(known, access).try_for_each(|other| {
             // Waiting for a captured stream would draw this one into the capture.
             refuse_capture(&other.cuda)?;
             wait_for(stream, other)
@@ -150,34 +189,30 @@ impl State {
 
 impl Tracker {
     /// Orders and records work that is about to be queued outside any capture.
-    pub fn prepare(&self, lane: &Arc<Lane>, access: Access) -> Result<()> {
-        self.record_stream(lane)?;
+    pub fn prepare(&self, known: &Arc<KnownStream>, access: Access) -> Result<()> {
+        self.record_stream(known)?;
         let mut state = lock(&self.state);
-        state.wait(&lane.cuda, Some(lane), access)?;
-        state.order.note(lane, access);
+        state.wait(&known.cuda, Some(known), access)?;
+        state.order.note(known, access);
         Ok(())
     }
 
-    /// Keeps the memory from being reused under work of `lane`.
-    pub fn record_stream(&self, lane: &Arc<Lane>) -> Result<()> {
-        let Home { lane: home, shared } = &*self.home;
-        if lane != home {
-            shared.core.raw().record_stream(home.id.device, self.address, lane.id)?;
+    /// Keeps the memory from being reused under work of `known`.
+    pub fn record_stream(&self, known: &Arc<KnownStream>) -> Result<()> {
+        let HomeStream { stream: home, shared } = &*self.home;
+        if known != home {
+            shared.core.raw().record_stream(home.id.device, self.address, known.id)?;
             let recorded = &mut lock(&self.state).recorded;
-            if !recorded.contains(lane) {
-                recorded.push(Arc::clone(lane));
+            if !recorded.contains(known) {
+                recorded.push(Arc::clone(known));
             }
         }
         Ok(())
     }
 
-    /// Says whether the memory is waiting for a graph's first launch. Returns what it said before.
+    /// Sets whether the memory is waiting for its graph's first launch, and returns the old value.
     pub fn set_awaits_launch(&self, awaits_launch: bool) -> bool {
         std::mem::replace(&mut lock(&self.state).awaits_launch, awaits_launch)
-    }
-
-    pub fn home_lane(&self) -> &Arc<Lane> {
-        &self.home.lane
     }
 }
 

@@ -1,11 +1,11 @@
 //! Which streams a use of a buffer must wait for.
 //!
-//! No event is recorded at a use. A stream waits, when it takes a buffer over, for all that the
-//! earlier users have queued by then. That covers their uses because a write borrows the buffer
-//! exclusively: whatever conflicts with it was queued before the borrow began, or is after it ends.
+//! No event is recorded at each use. Instead, a stream that takes a buffer over waits for all that
+//! the earlier users have queued by then. That is enough because a write borrows the buffer
+//! exclusively, so every conflicting use is queued either before the borrow or after it.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Access {
+pub(crate) enum Access {
     Read,
     Write,
 }
@@ -22,7 +22,7 @@ impl<S: Clone + PartialEq> Order<S> {
         Self { writer, readers: Vec::new() }
     }
 
-    /// The streams that `user` must wait for. `None` is a stream that cannot be remembered.
+    /// The streams that `user` must wait for. `None` stands for a stream that is not known.
     pub fn blockers(&self, user: Option<&S>, access: Access) -> impl Iterator<Item = &S> {
         let (writer, readers) = match access {
             Access::Write => (self.writer.as_ref(), self.readers.as_slice()),
