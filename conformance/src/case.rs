@@ -1,16 +1,16 @@
-//! What a case that runs the allocator is made of.
+//! What cases are made of: their outcomes, and an allocator on the device under test.
 
 use std::fmt::Display;
 
 use vramsim_core::device::{Access, AccessKind, CurrentDevice, DeviceError, Workbench};
 use vramsim_core::{Allocator, Backend, Block, DeviceApi, DeviceId, DeviceStream, Error, Settings};
 
-use crate::tested::Tested;
+use crate::tested::TestDevice;
 use crate::{Case, Device, Status};
 
 pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const DEVICE: DeviceId = DeviceId(0);
-/// Every way of getting memory, by its name in a case's name and its settings.
+/// Each back end's name in the names of cases, and the settings that select it.
 pub(crate) const BACK_ENDS: [(&str, &str); 5] = [
     ("native", ""),
     ("expandable", "expandable_segments:True"),
@@ -22,6 +22,7 @@ pub(crate) const BACK_ENDS: [(&str, &str); 5] = [
 /// Why a case did not pass.
 #[derive(Debug)]
 pub(crate) enum Stop {
+    /// The device lacks an optional capability, so the case is skipped.
     Lacks(&'static str),
     Failed(String),
 }
@@ -57,12 +58,34 @@ pub(crate) fn ensure(holds: bool, otherwise: impl Display) -> Outcome {
     if holds { Ok(()) } else { Err(Stop::Failed(otherwise.to_string())) }
 }
 
-/// An allocator on the first device, with kernels that write and check patterns.
-pub(crate) struct Bench {
-    pub allocator: Allocator<Tested>,
+/// A case that has not run yet.
+pub(crate) struct TestCase {
+    pub name: String,
+    pub run: Box<dyn FnOnce(Device) -> Case>,
+    /// Whether it misuses memory, leaks or faults on purpose.
+    pub is_misuse: bool,
 }
 
-impl Bench {
+impl TestCase {
+    pub fn new(name: String, run: impl FnOnce(Device) -> Outcome + 'static) -> Self {
+        Self::judged(name, |device| run(device).into())
+    }
+
+    pub fn judged(name: String, run: impl FnOnce(Device) -> Case + 'static) -> Self {
+        Self { name, run: Box::new(run), is_misuse: false }
+    }
+
+    pub fn misusing(self, is_misuse: bool) -> Self {
+        Self { is_misuse, ..self }
+    }
+}
+
+/// An allocator on the first device, with kernels that write and check patterns.
+pub(crate) struct Fixture {
+    pub allocator: Allocator<TestDevice>,
+}
+
+impl Fixture {
     pub fn new(device: Device, settings: &str) -> Outcome<Self> {
         let settings = Settings::parse(settings).map_err(Error::from)?;
         let maps_pages = settings.expandable_segments() || settings.backend() == Backend::Compact;
@@ -70,7 +93,7 @@ impl Bench {
             return Err(Stop::Lacks("virtual memory"));
         }
         device.set_current_device(CurrentDevice::Device(DEVICE))?;
-        Ok(Self { allocator: Allocator::new(Tested::sound(device), settings)? })
+        Ok(Self { allocator: Allocator::new(TestDevice::new(device, None), settings)? })
     }
 
     pub fn device(&self) -> &dyn Workbench {
@@ -82,16 +105,21 @@ impl Bench {
     }
 
     /// A new block, with a kernel queued that fills it.
-    pub fn filled(&self, size_bytes: u64, on: DeviceStream, word: u32) -> Outcome<Block<Tested>> {
+    pub fn filled(
+        &self,
+        size_bytes: u64,
+        on: DeviceStream,
+        word: u32,
+    ) -> Outcome<Block<TestDevice>> {
         let block = self.allocator.allocate(size_bytes, on)?;
         self.launch(AccessKind::Fill(word), &block, on).map(|()| block)
     }
 
-    pub fn verify(&self, block: &Block<Tested>, on: DeviceStream, word: u32) -> Outcome {
+    pub fn verify(&self, block: &Block<TestDevice>, on: DeviceStream, word: u32) -> Outcome {
         self.launch(AccessKind::Verify(word), block, on)
     }
 
-    pub fn launch(&self, kind: AccessKind, block: &Block<Tested>, on: DeviceStream) -> Outcome {
+    pub fn launch(&self, kind: AccessKind, block: &Block<TestDevice>, on: DeviceStream) -> Outcome {
         let access = Access { address: block.address(), size_bytes: block.size_bytes(), kind };
         Ok(self.device().launch(on.stream, &[access])?)
     }
@@ -105,8 +133,9 @@ impl Bench {
         Ok(device.destroy_event(event)?)
     }
 
-    /// Waits for every kernel, and fails if one found another pattern than its own.
-    pub fn check_patterns(&self) -> Outcome {
+    /// Runs `check` and waits for its kernels. It fails if one found another pattern than its own.
+    pub fn check_patterns(&self, check: impl FnOnce(&Self) -> Outcome) -> Outcome {
+        check(self)?;
         self.device().synchronize_device()?;
         ensure(!self.device().take_mismatch()?, OVERWRITTEN)
     }
@@ -114,7 +143,7 @@ impl Bench {
 
 pub(crate) const OVERWRITTEN: &str = "a block did not hold the pattern that was written to it";
 
-impl Drop for Bench {
+impl Drop for Fixture {
     fn drop(&mut self) {
         // A case that failed may have left streams held, and the next one shares a real device.
         let _ = self.device().synchronize_device();

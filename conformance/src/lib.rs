@@ -29,4 +29,5 @@ pub use process::library;
 #[cfg(unix)]
 pub use process::{Children, run_if_child};
 pub use report::{Case, Report, Status};
-pub use suite::{Device, Suite};
+pub use suite::Suite;
+pub use tested::Device;

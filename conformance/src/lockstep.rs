@@ -3,12 +3,11 @@
 
 use oorandom::Rand32;
 use vramsim_core::device::{CurrentDevice, Workbench};
-use vramsim_core::{Action, Allocator, Backend, DeviceApi, Event, Stream};
+use vramsim_core::{Action, Allocator, Backend, DeviceApi, Event, Stream, Tag};
 use vramsim_replay::{self as replay, DeviceStreams, Interpreter, Program, Slot, Step, Work};
 use vramsim_sim::SimDevice;
 
-use crate::case::{BACK_ENDS, Bench, DEVICE, MIB, Outcome, Stop, ensure};
-use crate::suite::Planned;
+use crate::case::{BACK_ENDS, DEVICE, Fixture, MIB, Outcome, Stop, TestCase, ensure};
 
 macro_rules! recordings {
     ($($name:literal),*) => {
@@ -34,22 +33,22 @@ const SEEDED_LIMIT_BYTES: u64 = 700 * MIB;
 /// Low enough that any real card has it, and that the larger recordings run out.
 const RECORDED_LIMIT_BYTES: u64 = 3 << 30;
 
-pub(crate) fn cases() -> impl Iterator<Item = Planned> {
+pub(crate) fn cases() -> impl Iterator<Item = TestCase> {
     let recorded = RECORDINGS.into_iter().flat_map(|(name, file)| {
         // Guard mode makes six driver calls for each block, and the seeded workload covers it.
         let back_ends = BACK_ENDS.into_iter().filter(|&(back_end, _)| back_end != "guarded");
         back_ends.map(move |(back_end, settings)| {
-            Planned::new(format!("twins/{name}/{back_end}"), move |device| {
+            TestCase::new(format!("twins/{name}/{back_end}"), move |device| {
                 let steps =
                     recorded_steps(file).map_err(|error| Stop::Failed(error.to_string()))?;
-                compare(&Bench::new(device, settings)?, RECORDED_LIMIT_BYTES, &steps)
+                compare(&Fixture::new(device, settings)?, RECORDED_LIMIT_BYTES, &steps)
             })
         })
     });
     let seeded = (0..).zip(BACK_ENDS.into_iter().chain(MORE_SETTINGS));
     recorded.chain(seeded.map(|(seed, (name, settings))| {
-        Planned::new(format!("twins/seeded/{name}"), move |device| {
-            compare(&Bench::new(device, settings)?, SEEDED_LIMIT_BYTES, &seeded_steps(seed))
+        TestCase::new(format!("twins/seeded/{name}"), move |device| {
+            compare(&Fixture::new(device, settings)?, SEEDED_LIMIT_BYTES, &seeded_steps(seed))
         })
     }))
 }
@@ -68,26 +67,21 @@ fn seeded_steps(seed: u64) -> Vec<Step> {
         let (block, stream) = (Slot(below(64)), Stream(below(2).into()));
         let size_bytes = u64::from(512 + below(512)) << below(18);
         steps.push(Step::Free { block, after: (below(8) == 0).then_some(Work(0)) });
-        steps.push(Step::Allocate {
-            block: Some(block),
-            size_bytes,
-            stream,
-            stack: <_>::default(),
-        });
+        steps.push(Step::Allocate { block: Some(block), size_bytes, stream, stack: Tag::NONE });
         steps.extend((below(300) == 0).then_some(Step::EmptyCache));
     }
     steps
 }
 
-fn compare(bench: &Bench, limit_bytes: u64, steps: &[Step]) -> Outcome {
-    let sim = SimDevice::builder().devices([bench.device().memory_info()?.total_bytes]).build();
+fn compare(fixture: &Fixture, limit_bytes: u64, steps: &[Step]) -> Outcome {
+    let sim = SimDevice::builder().devices([fixture.device().memory_info()?.total_bytes]).build();
     sim.set_current_device(CurrentDevice::Device(DEVICE))?;
-    let settings = bench.allocator.settings()?;
-    // The driver's pool places blocks in its own way, and holds what it likes.
+    let settings = fixture.allocator.settings()?;
+    // The driver's own pool chooses its addresses and how much it reserves, so neither is compared.
     let is_placed_by_us = settings.backend() != Backend::CudaMallocAsync;
     let is_guarded = settings.guards_blocks();
     let simulated = Allocator::new(sim, settings)?;
-    let mut real = start(bench.allocator.clone(), limit_bytes)?;
+    let mut real = start(fixture.allocator.clone(), limit_bytes)?;
     let mut model = start(simulated.clone(), limit_bytes)?;
     for (index, step) in steps.iter().enumerate() {
         let events = play(&mut real, step)?;
@@ -111,7 +105,7 @@ fn compare(bench: &Bench, limit_bytes: u64, steps: &[Step]) -> Outcome {
             format_args!("step {index} gave {real:x?}, and simulated {model:x?}"),
         )?;
     }
-    let (real, model) = (bench.allocator.stats(DEVICE)?, simulated.stats(DEVICE)?);
+    let (real, model) = (fixture.allocator.stats(DEVICE)?, simulated.stats(DEVICE)?);
     ensure(real.allocation.all.allocated > 0, "the workload allocated nothing")?;
     let is_same = real == model || !is_placed_by_us && real.active_bytes == model.active_bytes;
     ensure(is_same, format_args!("the statistics are {real:?}, and simulated {model:?}"))

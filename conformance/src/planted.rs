@@ -1,57 +1,54 @@
 //! The suite's check of itself: a fault planted in the device must make a case fail.
 
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use crate::case::{Bench, OVERWRITTEN, Outcome, Stop};
-use crate::suite::Planned;
-use crate::tested::{Flaw, Tested};
-use crate::{Case, Device, Status, contract, data, programs};
+use crate::case::{OVERWRITTEN, Stop, TestCase};
+use crate::tested::{Flaw, TestDevice};
+use crate::{Case, Status, contract, data, programs};
 
-pub(crate) fn cases() -> [Planned; 5] {
-    let (early, overlapping) = (Flaw::EarlyEvents, Flaw::OverlappingAllocations);
+/// A kind of case, and what its message says when it catches a fault.
+type Detector = (&'static str, &'static str);
+
+const DATA: Detector = ("the_data", OVERWRITTEN);
+const CONTRACT: Detector = ("the_contract", "where CUDA answers");
+const SCENARIO: Detector = ("a_scenario", "expect different");
+
+pub(crate) fn cases() -> [TestCase; 5] {
+    let early = ("early_events", Flaw::EarlyEvents);
+    let overlapping = ("overlapping_allocations", Flaw::OverlappingAllocations);
     [
-        plant("early_events/by_the_data", early, OVERWRITTEN, |device| {
-            check_data(device, data::a_reader_that_is_held_back)
-        }),
-        plant("early_events/by_the_contract", early, "where CUDA answers", |device| {
-            run_named(contract::cases(), "an_event_behind_held_work_finishes_after_it", device)
-        }),
-        plant("overlapping_allocations/by_the_data", overlapping, OVERWRITTEN, |device| {
-            check_data(device, data::neighbours)
-        }),
-        plant(
-            "overlapping_allocations/by_the_contract",
-            overlapping,
-            "where CUDA answers",
-            |device| run_named(contract::cases(), "live_allocations_never_overlap", device),
-        ),
-        plant("early_events/by_a_scenario", early, "expect different", |device| {
-            run_named(programs::scenarios(), "record-by-an-inner-address/native", device)
-        }),
+        plant(early, DATA, "a_reader_that_is_held_back/native"),
+        plant(early, CONTRACT, "an_event_behind_held_work_finishes_after_it"),
+        plant(overlapping, DATA, "neighbours/native"),
+        plant(overlapping, CONTRACT, "live_allocations_never_overlap"),
+        plant(early, SCENARIO, "record-by-an-inner-address/native"),
     ]
 }
 
-/// Passes if `case` fails on a device with the flaw, and for the right reason.
-fn plant(name: &str, flaw: Flaw, symptom: &'static str, case: fn(Device) -> Case) -> Planned {
+/// Passes if the case whose name ends in `suffix` fails under the flaw, and for the right reason.
+fn plant((name, flaw): (&str, Flaw), (by, symptom): Detector, suffix: &'static str) -> TestCase {
     let run = move |device| {
-        let Case { status, message, .. } = case(Arc::new(Tested::flawed(device, flaw)));
+        let mut cases = data::cases().chain(contract::cases()).chain(programs::scenarios());
+        let case = cases.find(|case| case.name.ends_with(suffix));
+        let case = case.ok_or_else(|| Stop::Failed(format!("there is no case {suffix}")))?;
+        let run = || (case.run)(Arc::new(TestDevice::new(device, Some(flaw))));
+        let Case { status, message, .. } = match catch_unwind(AssertUnwindSafe(run)) {
+            Ok(result) => result,
+            // In a debug build, the allocator's own invariants catch an overlap before any kernel runs.
+            Err(panic) if is_overlap(&*panic) => return Ok(()),
+            Err(panic) => resume_unwind(panic),
+        };
         match (status, message.unwrap_or_default()) {
             (Status::Failed, message) if message.contains(symptom) => Ok(()),
             (Status::Passed, _) => Err(Stop::Failed("the planted fault went unnoticed".to_owned())),
             (_, message) => Err(Stop::Failed(format!("the case stopped elsewhere: {message}"))),
         }
     };
-    Planned::new(format!("planted/{name}"), run).provoking(true)
+    TestCase::new(format!("planted/{name}/by_{by}"), run).misusing(true)
 }
 
-fn check_data(device: Device, check: fn(&Bench) -> Outcome) -> Case {
-    let checked = |bench: Bench| check(&bench).and_then(|()| bench.check_patterns());
-    Bench::new(device, "").and_then(checked).into()
-}
-
-fn run_named(mut cases: impl Iterator<Item = Planned>, suffix: &str, device: Device) -> Case {
-    match cases.find(|case| case.name.ends_with(suffix)) {
-        Some(case) => (case.run)(device),
-        None => Err(Stop::Failed(format!("there is no case {suffix}"))).into(),
-    }
+fn is_overlap(panic: &dyn Any) -> bool {
+    panic.downcast_ref::<String>().is_some_and(|message| message.starts_with("segments overlap"))
 }

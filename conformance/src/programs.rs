@@ -8,8 +8,8 @@ use vramsim_sim::scenario::{Expectation, Op, Scenario, Setup};
 use vramsim_sim::simulate::run_seed;
 use vramsim_sim::subject::shipped;
 
-use crate::case::Stop;
-use crate::suite::{Device, Planned};
+use crate::case::{Stop, TestCase};
+use crate::tested::Device;
 use crate::{Case, Status};
 
 static SCENARIOS: Dir<'_> = include_dir!("$SCENARIOS_FOLDER");
@@ -17,25 +17,27 @@ const RANDOM_PROGRAMS: usize = 36;
 /// Keeps a random program from spending its time on mapping a whole card.
 const RANDOM_LIMIT_BYTES: u64 = 2 << 30;
 
-pub(crate) fn scenarios() -> impl Iterator<Item = Planned> {
-    let mut planned = Vec::new();
+pub(crate) fn scenarios() -> impl Iterator<Item = TestCase> {
+    let mut cases = Vec::new();
     for (name, text) in scenario_files(&SCENARIOS) {
         match Scenario::from_bytes(text) {
-            Ok(scenario) if scenario.needs().is_empty() => planned.extend(plan((name, scenario))),
+            Ok(scenario) if scenario.needs().is_empty() => {
+                cases.extend(on_each_back_end((name, scenario)))
+            }
             // It needs a simulator's controls, so it tests no other device.
             Ok(_) => {}
             Err(error) => {
                 let failed = Case::new(Status::Failed, Some(error.to_string()));
-                planned.push(Planned::judged(name, |_| failed));
+                cases.push(TestCase::judged(name, |_| failed));
             }
         }
     }
-    planned.sort_by(|a, b| a.name.cmp(&b.name));
-    planned.into_iter()
+    cases.sort_by(|a, b| a.name.cmp(&b.name));
+    cases.into_iter()
 }
 
-pub(crate) fn random() -> impl Iterator<Item = Planned> {
-    (0..).filter_map(random_program).take(RANDOM_PROGRAMS).flat_map(plan)
+pub(crate) fn random() -> impl Iterator<Item = TestCase> {
+    (0..).filter_map(random_program).take(RANDOM_PROGRAMS).flat_map(on_each_back_end)
 }
 
 /// The name and text of each scenario in a folder, at any depth.
@@ -47,7 +49,7 @@ fn scenario_files(folder: &Dir<'static>) -> Vec<(String, &'static [u8])> {
     here.chain(folder.dirs().flat_map(scenario_files)).collect()
 }
 
-/// What a seed did in the simulator, less what only a simulator can do.
+/// The operations that a seed gives in the simulator, without those that need its controls.
 fn random_program(seed: u64) -> Option<(String, Scenario)> {
     let (original, report) = run_seed(seed, &shipped);
     let mut setup = Setup::default();
@@ -67,7 +69,7 @@ fn random_program(seed: u64) -> Option<(String, Scenario)> {
     Some((format!("random/seed-{seed}"), Scenario::new(setup, ops)))
 }
 
-/// What a written scenario's expectations rest on and the device lacks.
+/// A capability that the expectations of a hand-written scenario need, and that the device lacks.
 fn lack(scenario: &Scenario, backend: &str, device: &dyn Workbench) -> Option<&'static str> {
     let text = Some(scenario.to_string()).filter(|_| !scenario.setup.is_generated)?;
     let lacks_frontiers =
@@ -81,8 +83,8 @@ fn lack(scenario: &Scenario, backend: &str, device: &dyn Workbench) -> Option<&'
     }
 }
 
-fn plan((name, scenario): (String, Scenario)) -> Vec<Planned> {
-    let provokes = scenario
+fn on_each_back_end((name, scenario): (String, Scenario)) -> Vec<TestCase> {
+    let is_misuse = scenario
         .steps
         .iter()
         .any(|step| matches!(step.op, Op::Expect { expectation: Expectation::Violation { .. } }));
@@ -99,7 +101,7 @@ fn plan((name, scenario): (String, Scenario)) -> Vec<Planned> {
                 Verdict::Failed(failure) => Case::new(Status::Failed, Some(failure.to_string())),
             }
         };
-        Planned::judged(name, run).provoking(provokes)
+        TestCase::judged(name, run).misusing(is_misuse)
     };
     scenario.setup.backends_to_run().into_iter().map(on_backend).collect()
 }

@@ -63,7 +63,7 @@ impl Report {
         Self { device, passed, failed, skipped, cases }
     }
 
-    /// Whether nothing failed. A run in which nothing passed either shows nothing, and does not count.
+    /// Whether nothing failed and something passed. A run that only skipped proves nothing.
     pub fn is_conforming(&self) -> bool {
         self.failed == 0 && self.passed > 0
     }
@@ -118,12 +118,8 @@ impl fmt::Display for Report {
         writeln!(f, "On {}:", self.device)?;
         for (status, label) in [(Status::Skipped, "skipped"), (Status::Failed, "FAILED")] {
             for case in self.cases.iter().filter(|case| case.status == status) {
-                writeln!(
-                    f,
-                    "{label} {}: {}",
-                    case.name,
-                    case.message.as_deref().unwrap_or_default()
-                )?;
+                let message = case.message.as_deref().unwrap_or_default();
+                writeln!(f, "{label} {}: {message}", case.name)?;
             }
         }
         writeln!(f, "{} passed, {} failed, {} skipped", self.passed, self.failed, self.skipped)

@@ -4,37 +4,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use vramsim_core::device::Workbench;
-
-use crate::case::{Outcome, Stop};
+use crate::case::{Stop, TestCase};
 #[cfg(unix)]
 use crate::process::{self, Children};
-use crate::{Case, Report, contract, data, lockstep, planted, programs};
-
-/// A driver under test. Cases that switch devices need it to have two.
-pub type Device = Arc<dyn Workbench>;
-
-/// A case that has not run yet.
-pub(crate) struct Planned {
-    pub name: String,
-    pub run: Box<dyn FnOnce(Device) -> Case>,
-    /// Whether it misuses memory, leaks or faults on purpose.
-    provokes: bool,
-}
-
-impl Planned {
-    pub fn new(name: String, run: impl FnOnce(Device) -> Outcome + 'static) -> Self {
-        Self::judged(name, |device| run(device).into())
-    }
-
-    pub fn judged(name: String, run: impl FnOnce(Device) -> Case + 'static) -> Self {
-        Self { name, run: Box::new(run), provokes: false }
-    }
-
-    pub fn provoking(self, provokes: bool) -> Self {
-        Self { provokes, ..self }
-    }
-}
+use crate::{Case, Device, Report, contract, data, lockstep, planted, programs};
 
 /// The suite, bound to one kind of device.
 #[must_use]
@@ -83,24 +56,24 @@ impl Suite {
 
     /// The same, telling `starting` the name of each case before it runs.
     pub fn run_watched(self, mut starting: impl FnMut(&str)) -> Report {
-        let planned = contract::cases().chain(programs::scenarios()).chain(programs::random());
-        let planned = planned.chain(lockstep::cases()).chain(data::cases()).chain(planted::cases());
+        let cases = contract::cases().chain(programs::scenarios()).chain(programs::random());
+        let cases = cases.chain(lockstep::cases()).chain(data::cases()).chain(planted::cases());
         #[cfg(unix)]
-        let planned = planned.chain(process::cases(self.children.as_ref()));
-        let is_wanted = |planned: &Planned| {
-            planned.name.contains(&self.filter) && !(self.is_clean_only && planned.provokes)
+        let cases = cases.chain(process::cases(self.children.as_ref()));
+        let is_wanted = |case: &TestCase| {
+            case.name.contains(&self.filter) && !(self.is_clean_only && case.is_misuse)
         };
-        let run = |planned: Planned| {
-            starting(&planned.name);
+        let run = |case: TestCase| {
+            starting(&case.name);
             let (started, device) = (Instant::now(), (self.fresh)());
             // A driver that is still being written may well panic, and the other cases still count.
-            let ran = catch_unwind(AssertUnwindSafe(|| (planned.run)(Arc::clone(&device))));
-            let case = ran.unwrap_or_else(|_| Err(Stop::Failed("it panicked".to_owned())).into());
+            let ran = catch_unwind(AssertUnwindSafe(|| (case.run)(Arc::clone(&device))));
+            let result = ran.unwrap_or_else(|_| Err(Stop::Failed("it panicked".to_owned())).into());
             // A real thread's current device outlasts the driver object that chose it.
             let _ = device.set_current_device(Default::default());
-            Case { name: planned.name, seconds: started.elapsed().as_secs_f64(), ..case }
+            Case { name: case.name, seconds: started.elapsed().as_secs_f64(), ..result }
         };
-        let cases = planned.filter(is_wanted).map(run).collect();
+        let cases = cases.filter(is_wanted).map(run).collect();
         Report::new(self.description, cases)
     }
 }

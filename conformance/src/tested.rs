@@ -1,6 +1,7 @@
 //! The device under test as an allocator's driver, with a fault planted in it if wanted.
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use vramsim_core::Stream;
@@ -9,7 +10,8 @@ use vramsim_core::device::{
     GraphHandle, MemoryInfo, StreamOrderedPools, ThreadId, VirtualMemory, Workbench,
 };
 
-use crate::Device;
+/// A driver under test. Cases that switch devices need it to have two.
+pub type Device = Arc<dyn Workbench>;
 
 /// A way in which a driver could be wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,24 +26,20 @@ pub(crate) enum Flaw {
 const ARENA_BYTES: u64 = 2 << 30;
 const OVERLAP_STEP_BYTES: u64 = 2 << 20;
 
-pub(crate) struct Tested {
+pub(crate) struct TestDevice {
     device: Device,
     flaw: Option<Flaw>,
     arena: AtomicU64,
     allocations: AtomicU64,
 }
 
-impl Tested {
-    pub fn sound(device: Device) -> Self {
-        Self { device, flaw: None, arena: 0.into(), allocations: 0.into() }
-    }
-
-    pub fn flawed(device: Device, flaw: Flaw) -> Self {
-        Self { device, flaw: Some(flaw), arena: 0.into(), allocations: 0.into() }
+impl TestDevice {
+    pub fn new(device: Device, flaw: Option<Flaw>) -> Self {
+        Self { device, flaw, arena: 0.into(), allocations: 0.into() }
     }
 }
 
-impl Drop for Tested {
+impl Drop for TestDevice {
     fn drop(&mut self) {
         if let arena @ 1.. = *self.arena.get_mut() {
             let _ = self.device.free(arena);
@@ -49,9 +47,9 @@ impl Drop for Tested {
     }
 }
 
-impl fmt::Debug for Tested {
+impl fmt::Debug for TestDevice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tested").field("flaw", &self.flaw).finish_non_exhaustive()
+        f.debug_struct("TestDevice").field("flaw", &self.flaw).finish_non_exhaustive()
     }
 }
 
@@ -63,7 +61,7 @@ macro_rules! forward {
     };
 }
 
-impl DeviceApi for Tested {
+impl DeviceApi for TestDevice {
     fn allocate(&self, size_bytes: u64) -> DeviceResult<u64> {
         if self.flaw != Some(Flaw::OverlappingAllocations) {
             return self.device.allocate(size_bytes);
@@ -107,7 +105,7 @@ impl DeviceApi for Tested {
     }
 }
 
-impl Workbench for Tested {
+impl Workbench for TestDevice {
     forward! {
         create_stream() -> DeviceResult<Stream>;
         destroy_stream(stream: Stream) -> DeviceResult<()>;

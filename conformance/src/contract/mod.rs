@@ -14,9 +14,9 @@ mod virtual_memory;
 
 use rig::Rig;
 
-use crate::case::{Outcome, Stop};
-use crate::suite::{Device, Planned};
-use crate::{Case, Status};
+use crate::Case;
+use crate::case::{Outcome, Stop, TestCase, ensure};
+use crate::tested::Device;
 
 const ANSWERS: &str = include_str!("../../answers/cuda.txt");
 
@@ -31,7 +31,7 @@ macro_rules! probes {
 }
 use probes;
 
-pub(crate) fn cases() -> impl Iterator<Item = Planned> {
+pub(crate) fn cases() -> impl Iterator<Item = TestCase> {
     let groups = [
         ("devices", devices::PROBES),
         ("memory", memory::PROBES),
@@ -43,21 +43,22 @@ pub(crate) fn cases() -> impl Iterator<Item = Planned> {
     groups.into_iter().flat_map(|(group, probes)| {
         probes.iter().map(move |&(name, probe)| {
             let name = format!("contract/{group}/{name}");
-            // A refusal means misuse, and a sanitizer waits for a stream that is destroyed while held.
-            let provokes = name.contains("destroyed_stream")
+            // A probe that the GPU refused misuses the driver. compute-sanitizer also cannot run one
+            // that destroys a held stream, since it waits for that stream.
+            let is_misuse = name.contains("destroyed_stream")
                 || recorded(&name).is_some_and(|answer| answer.contains("Invalid"));
-            plan(name, move |device| probe(&Rig::new(device)?)).provoking(provokes)
+            test_case(name, move |device| probe(&Rig::new(device)?)).misusing(is_misuse)
         })
     })
 }
 
 /// A case that passes if the probe answers as the GPU did.
-pub(crate) fn plan(
+pub(crate) fn test_case(
     name: String,
     probe: impl FnOnce(Device) -> Outcome<String> + 'static,
-) -> Planned {
+) -> TestCase {
     let expected = recorded(&name);
-    Planned::judged(name, move |device| judge(probe(device), expected))
+    TestCase::judged(name, move |device| judge(probe(device), expected))
 }
 
 fn recorded(name: &str) -> Option<&'static str> {
@@ -65,19 +66,18 @@ fn recorded(name: &str) -> Option<&'static str> {
 }
 
 fn judge(answer: Outcome<String>, expected: Option<&str>) -> Case {
-    let failed = |message| Case::new(Status::Failed, Some(message));
-    match answer {
-        Err(Stop::Failed(error)) => failed(format!("a call that sets it up failed: {error}")),
-        Err(lack) => Err(lack).into(),
-        Ok(answer) => {
-            let case = match expected {
-                Some(expected) if expected == answer => Case::new(Status::Passed, None),
-                Some(expected) => {
-                    failed(format!("answered {answer} where CUDA answers {expected}"))
-                }
-                None => failed("no GPU's answer has been recorded for it".to_owned()),
-            };
-            Case { answer: Some(answer), ..case }
+    let answer = match answer {
+        Ok(answer) => answer,
+        Err(Stop::Failed(error)) => {
+            return ensure(false, format_args!("a call that sets it up failed: {error}")).into();
         }
-    }
+        Err(lack) => return Err(lack).into(),
+    };
+    let outcome = match expected {
+        Some(cuda) => {
+            ensure(cuda == answer, format!("answered {answer} where CUDA answers {cuda}"))
+        }
+        None => ensure(false, "no GPU's answer has been recorded for it"),
+    };
+    Case { answer: Some(answer), ..outcome.into() }
 }

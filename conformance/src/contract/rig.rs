@@ -1,4 +1,4 @@
-//! A device for one probe, which gets back what the probe took.
+//! The device as one probe sees it, with helpers. What the probe allocates is freed afterwards.
 
 use std::cell::RefCell;
 use std::ops::Deref;

@@ -1,4 +1,4 @@
-//! Blocks that outlive the allocator's own handle, their thread's `main`, and the driver.
+//! Blocks that are freed only as their thread or their process ends.
 #![allow(unsafe_code, reason = "exit handlers are a C interface")]
 
 use std::cell::RefCell;
@@ -7,21 +7,21 @@ use std::sync::{Mutex, PoisonError};
 use vramsim_core::{Block, PoolOptions};
 
 use super::{Start, survive};
-use crate::case::{Bench, DEVICE, MIB, Outcome, ensure};
-use crate::tested::Tested;
+use crate::case::{DEVICE, Fixture, MIB, Outcome, ensure};
+use crate::tested::TestDevice;
 
 /// Blocks in each state that makes a free call the driver. They alone keep the allocator alive.
-pub(super) fn last_blocks(bench: Bench) -> Outcome<Vec<Block<Tested>>> {
-    let (own, side) = (bench.stream()?, bench.stream()?);
-    let shared = bench.filled(16 * MIB, own, 1)?;
+pub(super) fn last_blocks(fixture: Fixture) -> Outcome<Vec<Block<TestDevice>>> {
+    let (own, side) = (fixture.stream()?, fixture.stream()?);
+    let shared = fixture.filled(16 * MIB, own, 1)?;
     shared.record_stream(side)?;
-    let pool = bench.allocator.create_pool(PoolOptions::default())?;
-    let pooled = pool.enter(DEVICE).map(|_scope| bench.filled(3 * MIB, own, 2))??;
-    Ok(vec![shared, pooled, bench.filled(512, DEVICE.default_stream(), 3)?])
+    let pool = fixture.allocator.create_pool(PoolOptions::default())?;
+    let pooled = pool.enter(DEVICE).map(|_scope| fixture.filled(3 * MIB, own, 2))??;
+    Ok(vec![shared, pooled, fixture.filled(512, DEVICE.default_stream(), 3)?])
 }
 
 pub(super) fn blocks_freed_after_the_driver(start: Start<'_>, settings: &str) -> Outcome {
-    static GLOBAL: Mutex<Vec<Block<Tested>>> = Mutex::new(Vec::new());
+    static GLOBAL: Mutex<Vec<Block<TestDevice>>> = Mutex::new(Vec::new());
     extern "C" fn at_exit() {
         let blocks = std::mem::take(&mut *GLOBAL.lock().unwrap_or_else(PoisonError::into_inner));
         if !blocks.is_empty() {
@@ -32,15 +32,15 @@ pub(super) fn blocks_freed_after_the_driver(start: Start<'_>, settings: &str) ->
     // Handlers run last to first, so this one runs after those that the driver is about to add.
     // SAFETY: the handler is an ordinary function that does not unwind.
     ensure(unsafe { libc::atexit(at_exit) } == 0, "no exit handler could be added")?;
-    let blocks = last_blocks(Bench::new(start()?, settings)?)?;
+    let blocks = last_blocks(Fixture::new(start()?, settings)?)?;
     *GLOBAL.lock().unwrap_or_else(PoisonError::into_inner) = blocks;
     Ok(())
 }
 
 pub(super) fn blocks_freed_by_a_thread_local(start: Start<'_>, settings: &str) -> Outcome {
-    thread_local!(static KEPT: RefCell<Vec<Block<Tested>>> = const { RefCell::new(Vec::new()) });
+    thread_local!(static KEPT: RefCell<Vec<Block<TestDevice>>> = const { RefCell::new(Vec::new()) });
     let device = start()?;
-    let blocks = last_blocks(Bench::new(device.clone(), settings)?)?;
+    let blocks = last_blocks(Fixture::new(device.clone(), settings)?)?;
     let free_bytes = device.memory_info()?.free_bytes;
     // That thread has no current device, and drops the blocks as it ends.
     let ended = std::thread::spawn(move || KEPT.set(blocks)).join();

@@ -4,19 +4,19 @@
 use vramsim_core::Error;
 
 use super::{Start, survive};
-use crate::case::{Bench, MIB, Outcome, ensure};
+use crate::case::{Fixture, MIB, Outcome, ensure};
 
 pub(super) fn a_forked_child_leaves_the_memory_alone(start: Start<'_>, settings: &str) -> Outcome {
-    let bench = Bench::new(start()?, settings)?;
-    let (own, side) = (bench.stream()?, bench.stream()?);
-    let block = bench.filled(16 * MIB, own, 1)?;
+    let fixture = Fixture::new(start()?, settings)?;
+    let (own, side) = (fixture.stream()?, fixture.stream()?);
+    let block = fixture.filled(16 * MIB, own, 1)?;
     block.record_stream(side)?;
     // SAFETY: the child only uses the allocator, which is what is being tested, and then exits.
     let child = unsafe { libc::fork() };
     if child == 0 {
-        bench.device().note_fork();
-        let is_refused = bench.allocator.allocate(MIB, own).map(drop) == Err(Error::Forked);
-        drop((block, bench));
+        fixture.device().note_fork();
+        let is_refused = fixture.allocator.allocate(MIB, own).map(drop) == Err(Error::Forked);
+        drop((block, fixture));
         // SAFETY: it ends the process, and skips the exit handlers that belong to the parent.
         unsafe { libc::_exit(i32::from(!is_refused)) };
     }
@@ -24,7 +24,6 @@ pub(super) fn a_forked_child_leaves_the_memory_alone(start: Start<'_>, settings:
     // SAFETY: the call writes one integer.
     let is_reaped = child > 0 && unsafe { libc::waitpid(child, &raw mut status, 0) } == child;
     ensure(is_reaped && status == 0, format_args!("the forked child's status is {status:#x}"))?;
-    bench.verify(&block, own, 1)?;
-    bench.check_patterns()?;
+    fixture.check_patterns(|fixture| fixture.verify(&block, own, 1))?;
     survive()
 }

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use super::exit::last_blocks;
 use super::{LIBRARY_VARIABLE, Start, survive};
 use crate::Device;
-use crate::case::{Bench, Outcome, Stop, ensure};
+use crate::case::{Fixture, Outcome, Stop, ensure};
 
 /// Blocks that a library made, and the code in that library which frees them.
 #[repr(C)]
@@ -43,14 +43,14 @@ macro_rules! export_library {
 
 /// The body of the entry point.
 pub fn lend(device: Result<Device, String>, settings: &CStr) -> Lent {
-    type Blocks = Vec<vramsim_core::Block<crate::tested::Tested>>;
+    type Blocks = Vec<vramsim_core::Block<crate::tested::TestDevice>>;
     unsafe extern "C" fn free(blocks: *mut c_void) {
         // SAFETY: the pointer is the box that was made below.
         drop(unsafe { Box::from_raw(blocks.cast::<Blocks>()) });
     }
-    let bench = |device| Bench::new(device, &settings.to_string_lossy());
+    let fixture = |device| Fixture::new(device, &settings.to_string_lossy());
     let blocks: Outcome<Blocks> =
-        device.map_err(Stop::Failed).and_then(bench).and_then(last_blocks);
+        device.map_err(Stop::Failed).and_then(fixture).and_then(last_blocks);
     let blocks = blocks.map_or(std::ptr::null_mut(), |blocks| Box::into_raw(Box::new(blocks)));
     Lent { blocks: blocks.cast(), free }
 }

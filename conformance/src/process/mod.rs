@@ -1,4 +1,4 @@
-//! The incidents that take a process with them: each runs in a child of its own.
+//! The cases that can crash or hang a process. Each runs in a child of its own.
 //!
 //! The child says that it got to the end with a line on its standard output. Some do so from an
 //! exit handler, so the line and a clean exit status are both required.
@@ -16,13 +16,12 @@ use std::time::Duration;
 
 use wait_timeout::ChildExt;
 
-use crate::case::{Outcome, Stop, ensure};
-use crate::suite::Planned;
+use crate::case::{BACK_ENDS, Fixture, Outcome, Stop, TestCase, ensure};
 use crate::{Case, Device, contract};
 
 const SURVIVED: &str = "vramsim: the case got to its end";
 /// A hang, as on a lock that was held at a fork, is a failure too.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const CASE_VARIABLE: &str = "VRAMSIM_CONFORMANCE_CASE";
 const LIBRARY_VARIABLE: &str = "VRAMSIM_CONFORMANCE_LIBRARY";
 const PROBE: (&str, Check) = ("what_works_after_a_fault", sticky::probe_after_a_fault);
@@ -75,12 +74,12 @@ impl Children {
             command.env(LIBRARY_VARIABLE, library);
         }
         let failed = |error| Stop::Failed(format!("the child process failed: {error}"));
-        // A pipe would stall a child that says much.
+        // A pipe that nobody reads would fill up and block the child.
         let mut output = tempfile::tempfile().map_err(failed)?;
         let child =
             command.stdin(Stdio::null()).stdout(output.try_clone().map_err(failed)?).spawn();
         let mut child = child.map_err(failed)?;
-        let Some(status) = child.wait_timeout(PATIENCE).map_err(failed)? else {
+        let Some(status) = child.wait_timeout(TIMEOUT).map_err(failed)? else {
             child.kill().and_then(|()| child.wait()).map_err(failed)?;
             return Err(Stop::Failed("the child process hung".to_owned()));
         };
@@ -95,25 +94,25 @@ impl Children {
     }
 }
 
-pub(crate) fn cases(children: Option<&Children>) -> impl Iterator<Item = Planned> {
+pub(crate) fn cases(children: Option<&Children>) -> impl Iterator<Item = TestCase> {
     let for_probe = children.cloned();
-    let probe = contract::plan(format!("process/{}", PROBE.0), move |device| {
+    let probe = contract::test_case(format!("process/{}", PROBE.0), move |device| {
         let capabilities = device.virtual_memory().zip(device.stream_ordered_pools());
         capabilities.ok_or(Stop::Lacks("virtual memory and stream-ordered pools"))?;
         for_probe.ok_or(Stop::Lacks("child processes"))?.run(PROBE.0, "")
     });
     let checks = CHECKS.into_iter().flat_map(move |(check, _)| {
-        crate::case::BACK_ENDS.map(|(back_end, settings)| {
+        BACK_ENDS.map(|(back_end, settings)| {
             let children = children.cloned();
             let run = move |device| {
-                // A back end that the device lacks is skipped here, where that can be said.
-                crate::case::Bench::new(device, settings)?;
+                // The child cannot report a skip, so a back end that the device lacks is found here.
+                Fixture::new(device, settings)?;
                 children.ok_or(Stop::Lacks("child processes"))?.run(check, settings).map(drop)
             };
-            Planned::new(format!("process/{check}/{back_end}"), run).provoking(true)
+            TestCase::new(format!("process/{check}/{back_end}"), run).misusing(true)
         })
     });
-    checks.chain([probe.provoking(true)])
+    checks.chain([probe.misusing(true)])
 }
 
 /// If this process is a child of the suite, runs its case on the driver that `start` makes, and
