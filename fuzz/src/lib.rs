@@ -4,7 +4,7 @@ mod operations;
 
 use std::error::Error;
 
-pub use operations::Mix;
+pub use operations::{Mix, check};
 
 /// A refusal says something, and passes no escape sequence from the input on to a terminal.
 pub fn assert_printable(error: &dyn Error) {

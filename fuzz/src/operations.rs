@@ -12,51 +12,100 @@ use vramsim_sim::subject::shipped;
 /// More than the operands of any operation take.
 const OPERANDS_BYTES: usize = 30;
 
-/// `Op` draws its verb from the first two bytes. These are two that give each verb.
+/// `Op` draws its verb from the first two bytes. For each verb, this has two bytes that give it.
 static VERB_CODES: LazyLock<HashMap<&str, [u8; 2]>> = LazyLock::new(|| {
     let codes = (0..=u16::MAX).map(u16::to_be_bytes);
     codes.map(|code| (Op::from_bytes(&code).verb(), code)).collect()
 });
 
-/// The kind of program that one target explores.
-pub struct Mix {
-    /// The verbs that it uses, each with how often.
-    pub verbs: &'static [(&'static str, u8)],
-    /// Adjusts the machine that the input chose.
-    pub adjust: fn(&mut Setup),
+/// The kind of program that one target explores. It picks a column of [`WEIGHTS`].
+#[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "each is named after its target")]
+pub enum Mix {
+    Devices,
+    Faults,
+    Pools,
+    Streams,
 }
 
-impl Mix {
-    /// The program that the bytes stand for.
-    pub fn program(&self, bytes: &[u8]) -> Result<Scenario> {
-        let mut bytes = Unstructured::new(bytes);
-        let mut setup = bytes.arbitrary()?;
-        (self.adjust)(&mut setup);
-        let weighted = self.verbs.iter().flat_map(|&(verb, weight)| vec![verb; weight.into()]);
-        let verbs: Vec<_> = weighted.collect();
-        let mut ops = Vec::new();
-        while !bytes.is_empty() {
-            let verb = bytes.choose(&verbs)?;
-            ops.push(draw_operands(verb, &mut bytes)?);
-        }
-        Ok(Scenario::new(setup, ops))
-    }
+/// How often each mix uses each verb.
+const WEIGHTS: &[(&str, [usize; 4])] = &[
+    ("alloc", [16, 24, 16, 18]),
+    ("free", [12, 14, 12, 14]),
+    ("free-address", [0, 0, 2, 0]),
+    ("detach", [0, 0, 2, 0]),
+    ("workspace", [0, 3, 0, 0]),
+    ("offer", [2, 3, 0, 0]),
+    ("read", [0, 0, 0, 5]),
+    ("write", [4, 4, 3, 9]),
+    ("record", [4, 4, 2, 9]),
+    ("record-address", [0, 0, 0, 2]),
+    ("stream", [4, 3, 3, 6]),
+    ("drop-stream", [1, 0, 0, 1]),
+    ("wait", [3, 0, 0, 9]),
+    ("sync", [0, 0, 0, 2]),
+    ("sync-device", [1, 0, 0, 1]),
+    ("hold", [0, 1, 0, 2]),
+    ("release", [0, 0, 0, 2]),
+    ("finish", [0, 0, 0, 2]),
+    ("advance", [0, 1, 0, 2]),
+    ("poll", [1, 1, 0, 1]),
+    ("pool", [3, 3, 8, 2]),
+    ("clone", [0, 0, 3, 0]),
+    ("drop-pool", [2, 2, 6, 1]),
+    ("enter", [5, 3, 10, 0]),
+    ("leave", [4, 2, 7, 0]),
+    ("checkpoint", [0, 1, 3, 0]),
+    ("restore", [0, 1, 3, 0]),
+    ("capture", [2, 2, 3, 5]),
+    ("end-capture", [2, 2, 3, 5]),
+    ("launch", [1, 0, 1, 5]),
+    ("drop-graph", [2, 1, 3, 3]),
+    ("empty-cache", [3, 3, 3, 3]),
+    ("limit", [1, 2, 1, 0]),
+    ("fraction", [1, 1, 0, 0]),
+    ("outside", [0, 4, 0, 0]),
+    ("merge-settings", [0, 2, 0, 1]),
+    ("replace-settings", [0, 1, 0, 0]),
+    ("stats", [1, 0, 0, 0]),
+    ("warnings", [1, 0, 0, 0]),
+    ("thread", [6, 0, 3, 1]),
+    ("set-device", [12, 1, 0, 0]),
+    ("fail", [1, 8, 0, 0]),
+    ("stop-faults", [1, 4, 0, 0]),
+    ("sticky", [1, 1, 0, 0]),
+    ("fork", [0, 1, 0, 0]),
+    ("shut-down", [0, 1, 0, 0]),
+    ("drop-allocator", [1, 1, 1, 0]),
+];
 
-    /// Runs that program, and panics with a shrunk scenario if it breaks a rule.
-    pub fn check(&self, bytes: &[u8]) {
-        let scenario = self.program(bytes).expect("any bytes are a program");
-        let backend = &scenario.setup.backends[0];
-        // libFuzzer's hook aborts at once, before the runner can catch and shrink a panic.
-        let hook = std::panic::take_hook();
-        std::panic::set_hook(Box::new(|_| {}));
-        let outcome = std::panic::catch_unwind(|| describe_failure(&scenario, backend));
-        std::panic::set_hook(hook);
-        match outcome {
-            Ok(None) => {}
-            Ok(Some(failure)) => panic!("{failure}"),
-            Err(_) => panic!("the runner panicked on:\n\n{scenario}"),
-        }
+/// Runs the program that the bytes stand for, and panics with a shrunk scenario if it breaks a rule.
+/// `adjust` changes the machine that the bytes chose.
+pub fn check(bytes: &[u8], mix: Mix, adjust: fn(&mut Setup)) {
+    let scenario = program(bytes, mix, adjust).expect("any bytes are a program");
+    // libFuzzer's hook aborts at once, before the runner can catch and shrink a panic.
+    let hook = std::panic::take_hook();
+    std::panic::set_hook(Box::new(|_| {}));
+    let backend = &scenario.setup.backends[0];
+    let outcome = std::panic::catch_unwind(|| describe_failure(&scenario, backend));
+    std::panic::set_hook(hook);
+    match outcome {
+        Ok(None) => {}
+        Ok(Some(failure)) => panic!("{failure}"),
+        Err(_) => panic!("the runner panicked on:\n\n{scenario}"),
     }
+}
+
+fn program(bytes: &[u8], mix: Mix, adjust: fn(&mut Setup)) -> Result<Scenario> {
+    let mut bytes = Unstructured::new(bytes);
+    let mut setup = bytes.arbitrary()?;
+    adjust(&mut setup);
+    let verbs = WEIGHTS.iter().flat_map(|&(verb, weights)| vec![verb; weights[mix as usize]]);
+    let (verbs, mut ops): (Vec<_>, _) = (verbs.collect(), Vec::new());
+    while !bytes.is_empty() {
+        ops.push(draw_operands(bytes.choose(&verbs)?, &mut bytes)?);
+    }
+    Ok(Scenario::new(setup, ops))
 }
 
 fn describe_failure(scenario: &Scenario, backend: &str) -> Option<String> {
@@ -68,7 +117,9 @@ fn describe_failure(scenario: &Scenario, backend: &str) -> Option<String> {
         Some(finding) => (finding.violation.to_string(), finding.scenario),
         None => (format!("{:?}", report.verdict), scenario.clone()),
     };
-    Some(format!("{cause}\nSave this as FILE, and reproduce with: vramsim scenario FILE\n\n{program}"))
+    Some(format!(
+        "{cause}\nSave this as FILE, and reproduce with: vramsim scenario FILE\n\n{program}"
+    ))
 }
 
 /// Draws an operation with this verb, taking only as many bytes as its operands need.

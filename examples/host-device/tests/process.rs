@@ -29,16 +29,18 @@ fn lone_block(device: &HostDevice) -> Block<HostDevice> {
     block
 }
 
-/// Runs the named test again in a new process, where `body` runs and `report` is an exit handler.
+/// Runs the current test again in a new process, where `body` runs and `report` is an exit handler.
 /// That process must succeed, and end its output with `last_line`.
-fn assert_exits_saying(test: &str, body: fn(), report: extern "C" fn(), last_line: &str) {
+fn assert_exits_saying(body: fn(), report: extern "C" fn(), last_line: &str) {
     const IS_CHILD: &str = "HOST_DEVICE_TEST_CHILD";
     if env::var_os(IS_CHILD).is_some() {
         // SAFETY: the handler is a plain function, which lives as long as the process.
         assert_eq!(unsafe { libc::atexit(report) }, 0);
         return body();
     }
-    let mut command = Command::new(env::current_exe().unwrap());
+    // The test runner names each thread after its test.
+    let (mut command, this) = (Command::new(env::current_exe().unwrap()), thread::current());
+    let test = this.name().unwrap();
     let output =
         command.args(["--exact", test, "--nocapture"]).env(IS_CHILD, "1").output().unwrap();
     assert!(output.status.success(), "{output:?}");
@@ -60,14 +62,12 @@ extern "C" fn free_and_report() {
 
 #[test]
 fn a_block_may_stay_in_a_static() {
-    let test = "a_block_may_stay_in_a_static";
-    assert_exits_saying(test, hold_in_static, report_use, "in use: Ok(2097152)");
+    assert_exits_saying(hold_in_static, report_use, "in use: Ok(2097152)");
 }
 
 #[test]
 fn an_exit_handler_frees_a_block() {
-    let (test, line) = ("an_exit_handler_frees_a_block", "freed: Some(Ok(())), in use: Ok(0)");
-    assert_exits_saying(test, hold_in_static, free_and_report, line);
+    assert_exits_saying(hold_in_static, free_and_report, "freed: Some(Ok(())), in use: Ok(0)");
 }
 
 #[test]
@@ -76,8 +76,7 @@ fn an_exit_handler_frees_after_the_driver_has_gone() {
         hold_in_static();
         DEVICE.shut_down().unwrap();
     };
-    let test = "an_exit_handler_frees_after_the_driver_has_gone";
-    assert_exits_saying(test, body, free_and_report, "freed: Some(Ok(())), in use: Err(ShutDown)");
+    assert_exits_saying(body, free_and_report, "freed: Some(Ok(())), in use: Err(ShutDown)");
 }
 
 #[test]
@@ -90,14 +89,12 @@ fn a_thread_local_frees_its_block_as_the_thread_ends() {
         };
         assert_eq!(thread::spawn(hold).join().unwrap(), Ok(2 << 20));
     };
-    let test = "a_thread_local_frees_its_block_as_the_thread_ends";
-    assert_exits_saying(test, body, report_use, "in use: Ok(0)");
+    assert_exits_saying(body, report_use, "in use: Ok(0)");
 }
 
 #[test]
 fn the_child_of_a_fork_makes_no_driver_call() {
-    let test = "the_child_of_a_fork_makes_no_driver_call";
-    assert_exits_saying(test, fork_with_blocks, report_use, "in use: Ok(0)");
+    assert_exits_saying(fork_with_blocks, report_use, "in use: Ok(0)");
 }
 
 fn fork_with_blocks() {

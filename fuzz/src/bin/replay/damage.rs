@@ -6,17 +6,6 @@ use vramsim_traces::{Frame, Snapshot, Stacks, TraceEvent};
 
 use crate::job::Size;
 
-const ACTIONS: [Action; 9] = [
-    Action::Alloc,
-    Action::FreeRequested,
-    Action::FreeCompleted,
-    Action::SegmentAlloc,
-    Action::SegmentFree,
-    Action::SegmentMap,
-    Action::SegmentUnmap,
-    Action::Oom,
-    Action::Snapshot,
-];
 const STATES: [BlockState; 3] = [BlockState::Allocated, BlockState::PendingFree, BlockState::Free];
 /// The frame by which replay knows a checkpoint restore.
 const RESTORE_FRAME: &str = "apply_checkpoint_execution_state_in_allocator";
@@ -121,7 +110,7 @@ impl Damage {
 }
 
 fn action_at(index: u8) -> Action {
-    ACTIONS[usize::from(index) % ACTIONS.len()]
+    Action::ALL[usize::from(index) % Action::ALL.len()]
 }
 
 impl EventEdit {

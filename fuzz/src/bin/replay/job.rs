@@ -7,10 +7,10 @@ use vramsim_core::{
     Result, Settings, Stream,
 };
 use vramsim_sim::SimDevice;
-use vramsim_traces::{EventDetails, RecordedSettings, Snapshot, TraceEvent};
+use vramsim_traces::{DetailsId, Recorder, Snapshot};
 
 pub const DEVICE: DeviceId = DeviceId(0);
-const MAX_STEPS: usize = 64;
+const MAX_CALLS: usize = 64;
 const STREAMS: u8 = 3;
 
 #[derive(Arbitrary, Debug)]
@@ -20,13 +20,13 @@ pub struct Job {
     capacity: u8,
     /// Events name their pool, as in releases after 2.11.
     records_pools: bool,
-    #[arbitrary(with = steps_to_the_end)]
-    steps: Vec<Step>,
+    #[arbitrary(with = calls_to_the_end)]
+    calls: Vec<Call>,
 }
 
 /// A derived `Vec` ends at each item with even odds, which would make nearly every job trivial.
-fn steps_to_the_end(input: &mut Unstructured<'_>) -> arbitrary::Result<Vec<Step>> {
-    std::iter::from_fn(|| (!input.is_empty()).then(|| input.arbitrary())).take(MAX_STEPS).collect()
+fn calls_to_the_end(input: &mut Unstructured<'_>) -> arbitrary::Result<Vec<Call>> {
+    std::iter::from_fn(|| (!input.is_empty()).then(|| input.arbitrary())).take(MAX_CALLS).collect()
 }
 
 #[derive(Arbitrary, Debug)]
@@ -45,9 +45,9 @@ pub enum Size {
     JustBelowPowerOfTwo(u8),
 }
 
-/// Indexes wrap around, so that every step means something.
+/// Indexes wrap around, so that every call means something.
 #[derive(Arbitrary, Debug)]
-enum Step {
+enum Call {
     Allocate { size: Size, stream: u8 },
     Free { block: u8 },
     RecordStream { block: u8, stream: u8 },
@@ -95,25 +95,18 @@ impl Job {
 
     fn try_record(&self) -> Result<Snapshot> {
         let mut process = Process::start(self)?;
-        for step in &self.steps {
-            match process.run(step) {
+        let mut recorder = Recorder::default();
+        recorder.record(&process.allocator, usize::MAX)?;
+        for call in &self.calls {
+            match process.run(call) {
                 Err(Error::OutOfMemory(_)) => {}
                 outcome => outcome?,
             }
         }
-        let (mut snapshot, mut events) = (Snapshot::default(), Vec::new());
-        process.allocator.drain_history(DEVICE, &mut events)?;
-        let history = events.iter().map(|event| {
-            let mut entry =
-                TraceEvent::new(event.action, event.address, event.size_bytes, event.stream);
-            let mut details = EventDetails::default();
-            details.pool = self.records_pools.then_some(event.pool);
-            entry.details = snapshot.details.intern(details);
-            entry
-        });
-        snapshot.histories = vec![history.collect()];
-        snapshot.segments = process.allocator.segments(DEVICE)?;
-        snapshot.settings.insert(RecordedSettings::default()).raw_conf = self.conf.text();
+        let mut snapshot = recorder.snapshot(&process.allocator, &self.conf.text())?;
+        if !self.records_pools {
+            snapshot.histories[0].iter_mut().for_each(|event| event.details = DetailsId::NONE);
+        }
         Ok(snapshot)
     }
 }
@@ -136,32 +129,31 @@ impl Process {
         driver.set_current_device(CurrentDevice::Device(DEVICE))?;
         (1..STREAMS).try_for_each(|index| driver.adopt_stream(stream_at(index)))?;
         let allocator = Allocator::new(driver, job.conf.settings())?;
-        allocator.record_history(DEVICE, usize::MAX)?;
         Ok(Self { allocator, blocks: Vec::new(), pools: [None, None], scope: None })
     }
 
-    fn run(&mut self, step: &Step) -> Result<()> {
+    fn run(&mut self, call: &Call) -> Result<()> {
         let Self { allocator, blocks, pools, scope } = self;
         let block_at = |index: u8| usize::from(index).checked_rem(blocks.len());
-        match *step {
-            Step::Allocate { size, stream } => {
+        match *call {
+            Call::Allocate { size, stream } => {
                 blocks.push(allocator.allocate(size.bytes(), stream_at(stream))?);
             }
-            Step::Free { block } => {
+            Call::Free { block } => {
                 if let Some(index) = block_at(block) {
                     blocks.remove(index).free()?;
                 }
             }
-            Step::RecordStream { block, stream } => {
+            Call::RecordStream { block, stream } => {
                 if let Some(index) = block_at(block) {
                     // Queued work keeps the free pending until the stream finishes.
                     allocator.driver().launch(stream_at(stream).stream, &[])?;
                     blocks[index].record_stream(stream_at(stream))?;
                 }
             }
-            Step::FinishStream { stream } => allocator.driver().finish_stream(stream_at(stream))?,
-            Step::EmptyCache => allocator.empty_cache()?,
-            Step::EnterPool { pool } => {
+            Call::FinishStream { stream } => allocator.driver().finish_stream(stream_at(stream))?,
+            Call::EmptyCache => allocator.empty_cache()?,
+            Call::EnterPool { pool } => {
                 *scope = None;
                 let slot = &mut pools[usize::from(pool)];
                 let pool = slot
@@ -169,11 +161,11 @@ impl Process {
                     .map_or_else(|| allocator.create_pool(PoolOptions::default()), Ok)?;
                 *scope = Some(slot.insert(pool).enter(DEVICE)?);
             }
-            Step::LeavePool => *scope = None,
-            Step::ReleasePool { pool } => pools[usize::from(pool)] = None,
-            Step::SetLimit(size) => allocator.set_limit(DEVICE, size.map(Size::bytes))?,
-            Step::SetExpandable(true) => allocator.merge_settings("expandable_segments:True")?,
-            Step::SetExpandable(false) => allocator.merge_settings("expandable_segments:False")?,
+            Call::LeavePool => *scope = None,
+            Call::ReleasePool { pool } => pools[usize::from(pool)] = None,
+            Call::SetLimit(size) => allocator.set_limit(DEVICE, size.map(Size::bytes))?,
+            Call::SetExpandable(true) => allocator.merge_settings("expandable_segments:True")?,
+            Call::SetExpandable(false) => allocator.merge_settings("expandable_segments:False")?,
         }
         Ok(())
     }

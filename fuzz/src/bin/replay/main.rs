@@ -16,7 +16,7 @@ use job::{Conf, DEVICE, Job, Size};
 struct Case {
     overrides: Option<Overrides>,
     damage: [Option<Damage>; 4],
-    /// Last, so that its steps take the rest of the input.
+    /// Last, so that its calls take the rest of the input.
     job: Job,
 }
 
