@@ -29,7 +29,7 @@ pub struct DeviceReport {
     /// Which device it is in the second recording.
     #[serde(flatten)]
     pub place: Place,
-    /// Whether `sites` are ranked by the end, as they are when the peaks tell nothing.
+    /// Whether `sites` are ranked by the end, which they are if the peaks are equal or missing.
     pub ranked_by_end: bool,
     /// The first recording.
     pub before: Totals,

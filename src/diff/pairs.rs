@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{SiteChange, Usage};
 use crate::sites::{Line, Site};
 
-/// A site as it is known on any machine: by the names of its files, and perhaps without its lines.
+/// A site without its folders, which differ between machines, and perhaps without its line numbers.
 fn identity(site: &Site, keeps_lines: bool) -> Site {
     let portable = |line: &Line| Line {
         filename: line.filename.rsplit(['/', '\\']).next().unwrap_or_default().to_owned(),

@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use vramsim_core::Bytes;
 
 use super::{DeviceReport, Report, SiteChange, change};
-use crate::text::{Printable, counted, write_sections};
+use crate::text::{counted, paragraphs, row, table, write_sections};
 
 const LISTED: usize = 15;
 
@@ -16,58 +16,41 @@ impl Display for Report {
 }
 
 fn signed(change_bytes: i64) -> String {
-    match change_bytes {
-        0 => "same".to_owned(),
-        _ => format!(
-            "{}{}",
-            if change_bytes < 0 { '-' } else { '+' },
-            Bytes(change_bytes.unsigned_abs())
-        ),
-    }
+    let sign = if change_bytes < 0 { '-' } else { '+' };
+    let size = Bytes(change_bytes.unsigned_abs());
+    if change_bytes == 0 { "same".to_owned() } else { format!("{sign}{size}") }
 }
 
 fn more_or_less(change_bytes: i64) -> String {
     let word = if change_bytes < 0 { "less" } else { "more" };
-    if change_bytes == 0 {
-        "the same".to_owned()
-    } else {
-        format!("{} {word}", Bytes(change_bytes.unsigned_abs()))
-    }
+    let size = Bytes(change_bytes.unsigned_abs());
+    if change_bytes == 0 { "the same".to_owned() } else { format!("{size} {word}") }
 }
 
 impl Display for DeviceReport {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         self.write_verdict(f)?;
         let (before, after) = (self.before, self.after);
-        writeln!(f, "\n  {:<18}{:>13}{:>13}{:>13}", "", "first", "second", "change")?;
-        for (label, before, after) in [
+        let totals = [
             ("held at the peak", before.usage.at_peak, after.usage.at_peak),
             ("peak reserved", before.peak_reserved, after.peak_reserved),
             ("held at the end", before.usage.at_end, after.usage.at_end),
             ("reserved then", before.final_reserved, after.final_reserved),
-        ] {
-            let [first, second] = [before, after].map(|bytes| Bytes(bytes).to_string());
-            writeln!(
-                f,
-                "  {label:<18}{first:>13}{second:>13}{:>13}",
-                signed(change(before, after))
-            )?;
-        }
+        ];
+        let rows =
+            totals.map(|(label, a, b)| row![label, Bytes(a), Bytes(b), signed(change(a, b))]);
+        writeln!(f)?;
+        table(f, "<>>>", [row!["", "first", "second", "change"]].into_iter().chain(rows))?;
         if !self.sites.is_empty() {
-            writeln!(f, "\n  {:>12}{:>13}{:>10}  site", "at the peak", "at the end", "requests")?;
-        }
-        self.sites.iter().take(LISTED).try_for_each(|site| writeln!(f, "{site}"))?;
-        if self.sites.len() > LISTED {
-            writeln!(
-                f,
-                "  and {}; --json has them all",
-                counted(self.sites.len() - LISTED, "more site")
-            )?;
-        }
-        if !self.caveats.is_empty() {
+            let heading = row!["at the peak", "at the end", "requests", "site"];
+            let rows = self.sites.iter().take(LISTED).map(SiteChange::row);
             writeln!(f)?;
+            table(f, ">>><", [heading].into_iter().chain(rows))?;
         }
-        self.caveats.iter().try_for_each(|caveat| writeln!(f, "{}", Printable(caveat)))
+        if let Some(more @ 1..) = self.sites.len().checked_sub(LISTED) {
+            writeln!(f, "  and {}; --json has them all", counted(more, "more site"))?;
+        }
+        paragraphs(f, "\n", ["", ""], &self.caveats)
     }
 }
 
@@ -100,13 +83,12 @@ impl DeviceReport {
     }
 }
 
-impl Display for SiteChange {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+impl SiteChange {
+    fn row(&self) -> [String; 4] {
         let requests = match change(self.before.requests, self.after.requests) {
             0 => "same".to_owned(),
             more => format!("{more:+}"),
         };
-        let (peak, end) = (signed(self.peak_change), signed(self.end_change));
-        write!(f, "  {peak:>12}{end:>13}{requests:>10}  {}", self.site)
+        row![signed(self.peak_change), signed(self.end_change), requests, self.site]
     }
 }

@@ -1,6 +1,7 @@
 //! Pairs the requests of two recordings of one program, which differ by a few temporaries.
 //!
-//! It is a scored alignment, in a band that follows the best path. Either recording may end early.
+//! It is a Needleman-Wunsch alignment, computed in a band around the best path so far. Either
+//! recording may end early.
 
 use super::requests::Request;
 use super::size_model::{Point, SizeModel, Support};

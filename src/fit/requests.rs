@@ -9,8 +9,8 @@ use vramsim_traces::Stacks;
 
 use crate::job::Run;
 
-/// Outer frames tell how the job was started, which may differ between its recordings.
-const TELLING_FRAMES: usize = 3;
+/// Only inner frames count, since outer ones show how the job was started, which may differ.
+const SITE_FRAMES: usize = 3;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Request {
@@ -20,13 +20,13 @@ pub(super) struct Request {
     /// A digest of its innermost Python frames; 0 if it has none.
     pub site: u64,
     /// Its index among the program's entries.
-    pub born: usize,
-    /// That of its free.
-    pub died: Option<usize>,
+    pub made_at: usize,
+    /// The index of the entry that frees it.
+    pub freed_at: Option<usize>,
 }
 
 /// Whether each entry is a request that the job can do without: one that failed and was survived,
-/// or a library's trial of a workspace, which is freed at once and flushed.
+/// or a workspace that a library only benchmarks its kernels in.
 pub(super) fn optional_entries(run: &Run<'_>) -> Vec<bool> {
     let workspaces = run.replay.trial_workspaces(run.snapshot);
     let is_optional = |entry: &Entry| match entry.step {
@@ -52,13 +52,19 @@ pub(super) fn requests_of(run: &Run<'_>) -> Vec<Request> {
                 let site =
                     *sites.entry(stack).or_insert_with(|| digest(&run.snapshot.stacks, stack));
                 by_slot.extend(block.map(|slot| (slot, requests.len())));
-                requests.push(Request { size_bytes, frees_before, site, born: index, died: None });
+                requests.push(Request {
+                    size_bytes,
+                    frees_before,
+                    site,
+                    made_at: index,
+                    freed_at: None,
+                });
                 frees_before = 0;
             }
             Step::Free { block, .. } => {
                 frees_before += 1;
                 if let Some(request) = by_slot.remove(&block) {
-                    requests[request].died = Some(index);
+                    requests[request].freed_at = Some(index);
                 }
             }
             _ => {}
@@ -69,7 +75,7 @@ pub(super) fn requests_of(run: &Run<'_>) -> Vec<Request> {
 
 fn digest(stacks: &Stacks, stack: Tag) -> u64 {
     let python = stacks.frames(stack).filter(|frame| frame.filename.ends_with(".py"));
-    python.take(TELLING_FRAMES).fold(0, |digest, frame| {
+    python.take(SITE_FRAMES).fold(0, |digest, frame| {
         let mut hasher = DefaultHasher::new();
         (digest, frame.filename.rsplit(['/', '\\']).next(), frame.name).hash(&mut hasher);
         hasher.finish()

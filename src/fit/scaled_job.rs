@@ -8,7 +8,7 @@ use super::requests::{given_sizes, optional_entries};
 use super::size_model::SizeModel;
 use crate::experiment::Experiment;
 
-/// The most placements and timings that each batch gets.
+/// The most trials of each batch, each with other addresses and stream timing.
 const MOST_TRIALS: usize = 15;
 /// Long recordings get fewer, so that each batch takes about this many steps.
 const STEP_BUDGET: usize = 1_000_000;

@@ -7,7 +7,7 @@ use vramsim_core::Result;
 use super::Batch;
 use super::scaled_job::ScaledJob;
 
-/// The search ends here, so that it ends.
+/// The search stops here if the peak does not grow with the batch.
 pub(super) const MOST_BATCH: u64 = 1 << 32;
 /// How many batches in a row must fail, and how many lesser ones are looked at.
 const NEIGHBOURS: u64 = 3;
@@ -43,7 +43,7 @@ impl<'a> Search<'a> {
             *if self.at(middle)?.fits { &mut low } else { &mut high } = middle;
         }
         let bound_bytes = self.job.experiment.size.bound_bytes().unwrap_or(u64::MAX);
-        // Among thousands, the next batch hardly differs from this one.
+        // A larger batch may pack better and fit. Past 1,000, neighbours differ too little for that.
         while high <= low + NEIGHBOURS && low < 1000 && self.at(high)?.peak_requested <= bound_bytes
         {
             low = if self.at(high)?.fits { high } else { low };

@@ -68,7 +68,7 @@ pub(super) fn models(
     let known = Known::new(own, &found);
     let model_for = |(index, request): (usize, &Request)| {
         let model = found[index].map(|(model, _)| model);
-        (request.born, model.unwrap_or_else(|| known.for_unmatched(request, index >= covered)))
+        (request.made_at, model.unwrap_or_else(|| known.for_unmatched(request, index >= covered)))
     };
     let models = SizeModels {
         requests: own.requests.iter().enumerate().map(model_for).collect(),
@@ -175,7 +175,9 @@ impl Known {
     /// is kept is a tensor, such as a copy that a batch of 1 does not need.
     fn for_unmatched(&self, request: &Request, is_past_the_others: bool) -> SizeModel {
         let point = Point::new(self.batch, request.size_bytes);
-        let is_brief = request.died.is_some_and(|died| died - request.born <= WORKSPACE_ENTRIES);
+        let is_brief = request
+            .freed_at
+            .is_some_and(|freed_at| freed_at - request.made_at <= WORKSPACE_ENTRIES);
         let is_tensor = !is_brief && request.size_bytes.is_multiple_of(self.batch);
         let same = self.by_both.get(&(request.site, request.size_bytes));
         match same.or(self.by_size.get(&request.size_bytes)) {

@@ -63,22 +63,24 @@ fn roles(run: &Run<'_>, requests: &[Request]) -> Vec<Role> {
     // its first forward pass can be taken for weights.
     let setup_end = end_of_setup(run).filter(|_| run.fatal_oom.is_some()).unwrap_or(length);
     let role_of = |request: &Request| {
-        let died = request.died.unwrap_or(length);
-        let next = steps.partition_point(|step| step.end <= request.born);
-        let reaches = |step: usize| steps.get(step).map(|step| died >= step.end);
-        let is_in_optimizer = steps.get(next).is_some_and(|step| step.contains(&request.born));
+        let freed_at = request.freed_at.unwrap_or(length);
+        let next = steps.partition_point(|step| step.end <= request.made_at);
+        let reaches = |step: usize| steps.get(step).map(|step| freed_at >= step.end);
+        let is_in_optimizer = steps.get(next).is_some_and(|step| step.contains(&request.made_at));
         let is_lasting = match reaches(next) {
             Some(reaches_next) => reaches_next && reaches(next + 1).unwrap_or(next == 0),
             None => {
-                steps.is_empty() && request.born < setup_end && 2 * (died - request.born) > length
+                steps.is_empty()
+                    && request.made_at < setup_end
+                    && 2 * (freed_at - request.made_at) > length
             }
         };
         let is_workspace =
-            request.died.is_none() && CUBLAS_WORKSPACE_BYTES.contains(&request.size_bytes);
+            request.freed_at.is_none() && CUBLAS_WORKSPACE_BYTES.contains(&request.size_bytes);
         match (is_in_optimizer, is_lasting) {
             (false, true) => Role::Weight,
             (true, _) => Role::Fixed,
-            _ if is_workspace && (run.fatal_oom.is_none() || request.born == setup_end) => {
+            _ if is_workspace && (run.fatal_oom.is_none() || request.made_at == setup_end) => {
                 Role::Fixed
             }
             _ => Role::Temporary,
@@ -92,8 +94,8 @@ fn most_at_once(requests: &[Request], roles: &[Role]) -> HashMap<u64, usize> {
     let temporary = requests.iter().zip(roles).filter(|&(_, &role)| role == Role::Temporary);
     let mut changes = Vec::new();
     for (request, _) in temporary {
-        changes.push((request.born, request.size_bytes, 1));
-        changes.extend(request.died.map(|died| (died, request.size_bytes, -1)));
+        changes.push((request.made_at, request.size_bytes, 1));
+        changes.extend(request.freed_at.map(|freed_at| (freed_at, request.size_bytes, -1)));
     }
     changes.sort_unstable();
     let mut counts = HashMap::<u64, (usize, usize)>::new();
@@ -137,9 +139,10 @@ pub(super) fn models(sample: &Sample<'_>) -> SizeModels {
         // Gradients, and copies in half precision. Activations may be of the same size by chance.
         let originals = like(size_bytes) + like(2 * size_bytes);
         let is_copy = || originals > 0 && at_once[&size_bytes] <= originals + SPARE_COPIES;
-        let next = steps.get(steps.partition_point(|step| step.end <= request.born));
+        let next = steps.get(steps.partition_point(|step| step.end <= request.made_at));
         let is_gradient = like(size_bytes) > 0
-            && next.is_some_and(|step| request.died.is_none_or(|died| died >= step.end));
+            && next
+                .is_some_and(|step| request.freed_at.is_none_or(|freed_at| freed_at >= step.end));
         let point = Point::new(batch, size_bytes);
         let follows =
             role == Role::Temporary && size_bytes % batch == 0 && !is_gradient && !is_copy();
@@ -147,7 +150,7 @@ pub(super) fn models(sample: &Sample<'_>) -> SizeModels {
         // A large size that the batch does not divide is a share of it, as an expert's tokens are.
         let grows = follows || is_uneven && size_bytes > 1 << 20;
         (
-            request.born,
+            request.made_at,
             if grows {
                 SizeModel::proportional(point)
             } else {

@@ -18,12 +18,12 @@ impl Point {
     }
 }
 
-/// How well sizes bear out a model.
+/// How well the recorded sizes confirm a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Support {
-    /// They obey it with a figure to spare.
+    /// They fit it, and there are more of them than it has free terms.
     Exact,
-    /// It passes through them, as it would through many others.
+    /// It passes through them, but some such model would pass through any sizes.
     Plausible,
     /// No tensor's shape gives such sizes, so they follow the data or a library's choice.
     Erratic,

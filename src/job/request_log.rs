@@ -12,13 +12,13 @@ use crate::text::counted;
 
 const DEVICE: DeviceId = DeviceId(0);
 const DEVICE_BYTES: u64 = 4 << 40;
-/// The notes that a laid-out log keeps of what its history cannot show.
+/// The simulated history leaves failed requests out, so these notes in its snapshot describe them.
 const FAILURES: &str = "log_failures";
 const FAILED_BYTES: &str = "log_last_failure_bytes";
 const HELD_BYTES: &str = "log_last_failure_held_bytes";
-const CUT_EVENT: &str = "log_cut_event";
+const FATAL_EVENT: &str = "log_cut_event";
 
-/// What a laid-out log says of itself.
+/// The failures in a request log.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RequestLog {
     failures: u64,
@@ -36,7 +36,7 @@ impl RequestLog {
         };
         let (failed_bytes, held_bytes) = (note(FAILED_BYTES)?, note(HELD_BYTES)?);
         let needed = held_bytes.saturating_add(failed_bytes);
-        let fatal_oom = note(CUT_EVENT).map(|event| FatalOom { event: event as usize, needed });
+        let fatal_oom = note(FATAL_EVENT).map(|event| FatalOom { event: event as usize, needed });
         Some(Self { failures: note(FAILURES)?, failed_bytes, held_bytes, fatal_oom })
     }
 
@@ -55,9 +55,9 @@ impl RequestLog {
     }
 }
 
-/// Lays out a request log. Any other snapshot is returned as it is.
+/// Gives a request log segments, by simulating it. Any other snapshot is returned as it is.
 pub(super) fn with_segments(snapshot: Snapshot) -> Snapshot {
-    // What cannot be laid out is left for replay to refuse.
+    // A log that cannot be simulated is left as it is, for replay to refuse.
     snapshot.is_request_log.then(|| laid_out(&snapshot).ok()).flatten().unwrap_or(snapshot)
 }
 
@@ -97,10 +97,10 @@ pub(crate) fn laid_out(log: &Snapshot) -> Result<Snapshot> {
     }
     let mut snapshot = recorder.snapshot(&allocator, "")?;
     allocator.driver().shut_down();
-    let cut_event = copy_times(&mut snapshot, events, &calls, fatal);
+    let fatal_event = copy_times(&mut snapshot, events, &calls, fatal);
     let notes =
         [(FAILURES, failures), (FAILED_BYTES, last_failure.0), (HELD_BYTES, last_failure.1)];
-    let notes = notes.into_iter().chain(cut_event.map(|event| (CUT_EVENT, event as u64)));
+    let notes = notes.into_iter().chain(fatal_event.map(|event| (FATAL_EVENT, event as u64)));
     snapshot.notes.extend(notes.map(|(name, number)| (name.to_owned(), Note::Integer(number))));
     Ok(snapshot)
 }
@@ -112,17 +112,13 @@ fn copy_times(
     calls: &[usize],
     fatal: Option<usize>,
 ) -> Option<usize> {
-    let (mut calls, mut cut_event) = (calls.iter().copied().peekable(), None);
+    let (mut calls, mut fatal_event) = (calls.iter().copied().peekable(), None);
     for (index, event) in snapshot.histories.iter_mut().flatten().enumerate() {
         event.time_us = calls.peek().map_or(0, |&call| logged[call].time_us);
         if matches!(event.action, Action::Alloc | Action::Oom | Action::FreeCompleted) {
-            cut_event = if fatal.is_some() && calls.peek() == fatal.as_ref() {
-                Some(index)
-            } else {
-                cut_event
-            };
-            calls.next();
+            let is_fatal = calls.next().is_some_and(|call| Some(call) == fatal);
+            fatal_event = is_fatal.then_some(index).or(fatal_event);
         }
     }
-    cut_event
+    fatal_event
 }

@@ -31,7 +31,7 @@ pub struct TrainingStep {
     pub peak_reserved: u64,
 }
 
-/// Tensors that pile up: the least that they hold keeps rising.
+/// Tensors that pile up, as in a leak: the least live memory rises from step to step.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Growth {
@@ -95,7 +95,8 @@ impl Growth {
         let (&first, &last, intervals) = (lows.first()?, lows.last()?, lows.len() - 1);
         let rises = lows.windows(2).filter(|pair| live[pair[1]] > live[pair[0]]).count();
         let bytes = live[last].checked_sub(live[first])?;
-        // With no steps marked, one long forward pass also rises. It never comes back down.
+        // With no steps marked, one long forward pass looks like growth too. Unlike repeated steps,
+        // it has no earlier peak above its last low point.
         let falls_back =
             |events: &Range<usize>| live[events.clone()].iter().any(|&high| high > live[last]);
         let is_steady = intervals >= 3
