@@ -1,6 +1,6 @@
 //! Reads and writes PyTorch memory snapshots, and reads RMM's allocation logs.
 //!
-//! [`read`] recognises its input by content and streams it, so memory follows the number of
+//! [`read()`] recognises its input by content and streams it, so memory follows the number of
 //! events and not the size of the file. Nothing in a file is ever imported or run.
 //! [`Recording`] follows one device's memory through its history.
 //!
