@@ -1,8 +1,9 @@
 //! The driver for the length of one allocator call.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use crate::device::{CurrentDevice, DeviceError, DeviceResult, StreamOrderedPools, VirtualMemory};
+use crate::source_calls::SourceCalls;
 use crate::{DeviceApi, DeviceId};
 
 /// Switches the thread's device only when a call needs it, so the warm path never does.
@@ -11,12 +12,25 @@ pub struct Driver<'a> {
     device: DeviceId,
     /// The caller's device and the one current now, once a call has needed to know.
     switch: Cell<Option<(CurrentDevice, CurrentDevice)>>,
+    may_wait: Cell<bool>,
+    pub source_calls: RefCell<SourceCalls>,
 }
 
 impl<'a> Driver<'a> {
     #[inline]
     pub fn new(api: &'a dyn DeviceApi, device: DeviceId) -> Self {
-        Self { api, device, switch: Cell::new(None) }
+        let (switch, may_wait, source_calls) = Default::default();
+        Self { api, device, switch, may_wait, source_calls }
+    }
+
+    /// Lets the rest of this call wait for the device. Work there may itself be waiting for this
+    /// thread, so that is only for where PyTorch waits too: in a flush, or for a refused request.
+    pub fn allow_waits(&self) {
+        self.may_wait.set(true);
+    }
+
+    pub fn may_wait(&self) -> bool {
+        self.may_wait.get()
     }
 
     /// The driver, for calls that do not depend on the current device.

@@ -90,3 +90,9 @@ pub enum Error {
         problem: &'static str,
     },
 }
+
+impl From<OutOfMemory> for Error {
+    fn from(oom: OutOfMemory) -> Self {
+        Self::OutOfMemory(Box::new(oom))
+    }
+}

@@ -31,6 +31,19 @@ pub struct Stream(pub u64);
 impl Stream {
     /// The default stream of whichever device is current.
     pub const DEFAULT: Self = Self(0);
+    /// CUDA's per-thread default stream, which is another stream on each thread and device.
+    pub const PER_THREAD: Self = Self(2);
+
+    /// The handle for [`Self::PER_THREAD`] on one thread, whose number must never be used again.
+    /// A real handle is a pointer, so none has the top bit.
+    pub const fn of_thread(thread: u64) -> Self {
+        Self(1 << 63 | thread)
+    }
+
+    /// Whether [`Self::of_thread`] made this handle.
+    pub const fn is_of_a_thread(self) -> bool {
+        self.0 >> 63 == 1
+    }
 }
 
 impl fmt::Display for Stream {

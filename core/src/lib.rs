@@ -32,6 +32,7 @@ mod oom;
 mod pool_options;
 mod request;
 mod settings;
+mod source_calls;
 mod stats;
 
 pub use allocator::{Allocator, Block, Pool, PoolScope, Raw};

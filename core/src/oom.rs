@@ -61,8 +61,10 @@ pub struct OutOfMemory {
     pub refusal: Refusal,
     /// The allocator's limit on this device.
     pub limit_bytes: Option<u64>,
-    /// The driver's count, unless the request was absurd or there was no room for a context.
+    /// The driver's count, unless the request was absurd or the driver could not say.
     pub memory: Option<MemoryInfo>,
+    /// Other processes have left the device no room even for a context.
+    pub lacks_context: bool,
     /// Where the reserved memory was.
     pub breakdown: Breakdown,
 }
@@ -82,7 +84,7 @@ impl fmt::Display for OutOfMemory {
         }
         if let Some(MemoryInfo { free_bytes, total_bytes }) = self.memory {
             write!(f, " The device has {} free of {}.", Bytes(free_bytes), Bytes(total_bytes))?;
-        } else if self.refusal == Refusal::Driver {
+        } else if self.lacks_context {
             write!(f, " Other processes have left no room even for a context.")?;
         }
         let parts = &self.breakdown;

@@ -8,9 +8,9 @@ use crate::device::{CaptureId, DeviceResult, ThreadId};
 
 /// Supplies a pool's segments in place of the driver.
 ///
-/// It stands in for the driver, so the same rule holds: it runs under the device's lock, with that
-/// device current, and neither its methods nor its `Drop` may call the allocator. The pool and each
-/// of its segments keep it alive.
+/// Its methods run with the device current and without the device's lock, so they may wait for
+/// another thread that allocates, or use the allocator themselves. Its `Drop` may do neither. The
+/// pool and each of its segments keep it alive.
 pub trait SegmentSource: Debug + Send + Sync {
     /// Allocates a segment, aligned to at least 512 bytes.
     fn allocate(&self, device: DeviceId, size_bytes: u64) -> DeviceResult<u64>;

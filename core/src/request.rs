@@ -10,7 +10,8 @@ pub enum Purpose {
     #[default]
     Ordinary,
     /// A library's scratch space, which it can do without. A failure releases nothing and is not
-    /// counted or recorded. Memory taken from the driver for it goes back when it is freed.
+    /// counted or recorded. Memory taken from the driver for it goes back when it is freed. `compact`
+    /// does not wait for that, so there it stays cached if work may still use it.
     Workspace,
 }
 

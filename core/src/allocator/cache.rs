@@ -1,6 +1,6 @@
 //! One device's heap and back end, and the path of a request through them.
 
-use crate::backend::{AnyBackend, Policy, Refused, release_retired_pool};
+use crate::backend::{AnyBackend, Policy, Refused, obtain, release_retired_pool};
 use crate::device::{DeviceError, DeviceResult};
 use crate::driver::Driver;
 use crate::heap::{AllocParams, BlockId, Flags, Heap, PoolSlot};
@@ -38,7 +38,7 @@ impl DeviceCache {
         let params = self.heap.params(request, PoolSlot::DEFAULT);
         let found = self.backend.find_free(&self.heap, &params, params.pool);
         let id = found.filter(|_| !self.backend.places(&self.heap, &params))?;
-        self.heap.count_search(&params);
+        self.backend.count_search(&mut self.heap, &params);
         Some(self.allocate_from(id, &params, self.backend.should_split(&self.heap, &params, id)))
     }
 
@@ -57,18 +57,15 @@ impl DeviceCache {
     pub fn allocate(&mut self, driver: &Driver, request: &Request) -> Result<Allocation> {
         if request.size_bytes > MAX_REQUEST_BYTES {
             let params = self.heap.params(request, PoolSlot::DEFAULT);
-            return Err(self.heap.out_of_memory(&params, Refusal::AbsurdSize, 0, None));
+            return Err(self.heap.out_of_memory(&params, Refusal::AbsurdSize, 0).into());
         }
-        if self.heap.uses.has_pending() {
+        let has_resumed = driver.source_calls.borrow().has_resumed;
+        if self.heap.uses.has_pending() && !has_resumed {
             self.heap.poll_before_request(driver, &mut self.backend, request.stream.stream);
         }
         let params = self.heap.params(request, self.route(driver, request)?);
-        self.heap.count_search(&params);
-        let placed = self.backend.place(&mut self.heap, driver, &params)?;
-        let id = match placed.or_else(|| self.backend.find_free(&self.heap, &params, params.pool)) {
-            Some(id) => id,
-            None => self.obtain(driver, &params)?,
-        };
+        let found = if has_resumed { None } else { self.search(driver, &params)? };
+        let id = found.map_or_else(|| self.obtain(driver, &params), Ok)?;
         let (block, pool) = (&self.heap.blocks[id], self.heap.arena_of(id).pool);
         let splits = if self.heap.pools[pool].options.no_split {
             false
@@ -79,6 +76,12 @@ impl DeviceCache {
             self.backend.should_split(&self.heap, &params, id)
         };
         Ok(self.allocate_from(id, &params, splits))
+    }
+
+    fn search(&mut self, driver: &Driver, params: &AllocParams) -> DeviceResult<Option<BlockId>> {
+        self.backend.count_search(&mut self.heap, params);
+        let placed = self.backend.place(&mut self.heap, driver, params)?;
+        Ok(placed.or_else(|| self.backend.find_free(&self.heap, params, params.pool)))
     }
 
     #[inline(always)]
@@ -93,7 +96,7 @@ impl DeviceCache {
     fn obtain(&mut self, driver: &Driver, params: &AllocParams) -> Result<BlockId> {
         let Self { heap, backend, .. } = self;
         let growth = match (heap.limit.resolve(driver), params.purpose) {
-            (Ok(_), Purpose::Ordinary) => backend.obtain(heap, driver, params)?,
+            (Ok(_), Purpose::Ordinary) => obtain(backend, heap, driver, params)?,
             (Ok(_), Purpose::Workspace) => {
                 let before_bytes = heap.reserved_bytes();
                 backend.grow(heap, driver, params)?.inspect(|&id| {
@@ -153,6 +156,7 @@ impl DeviceCache {
     /// Releases what it can: from one pool that nobody holds, or else from all.
     pub fn empty(&mut self, driver: &Driver, only: Option<PoolId>) -> DeviceResult {
         let Self { heap, backend, .. } = self;
+        driver.allow_waits();
         let retired = |id| heap.pools.find(id).filter(|&pool| heap.pools[pool].is_retired);
         let released = match only.map(retired) {
             // The pool has nothing to release on this device, which must stay untouched.
@@ -165,9 +169,10 @@ impl DeviceCache {
         released.and(heap.flush_release_queue(driver))
     }
 
-    /// Gives everything back, in use or not. It is the last call that the cache gets.
+    /// Queues everything for the driver, in use or not. No request may follow.
     pub fn tear_down(&mut self, driver: &Driver) {
         let Self { heap, backend, .. } = self;
+        driver.allow_waits();
         let _ = heap.wait_for_pending(driver, backend, None);
         let busy_devices = heap.abandon_pending();
         heap.release_spare_events();
@@ -176,12 +181,6 @@ impl DeviceCache {
             heap.leak_segments();
         }
         backend.tear_down(heap, driver);
-        // Nobody is left to report a failure to, so try again. A flush can itself use an event.
-        for _ in 0..2 {
-            heap.try_flush_release_queue(driver);
-            heap.release_spare_events();
-        }
-        heap.try_flush_release_queue(driver);
     }
 
     /// Debug builds and fuzzers call this after each operation.

@@ -88,8 +88,8 @@ impl<D: DeviceApi> Allocator<D> {
 
     /// Waits for pending frees and returns idle memory to the driver, on every device.
     ///
-    /// Pools that are still held keep theirs. While a scope is open on a device its default pool
-    /// does too, and during a graph capture nothing is released there.
+    /// Pools that are still held keep theirs. During a graph capture nothing is released on its device.
+    /// Under PyTorch's rules before 2.13, the default pool keeps its memory while any scope is open.
     pub fn empty_cache(&self) -> Result<()> {
         self.raw().empty(None)
     }

@@ -1,6 +1,8 @@
 //! The allocator by address and pool id, as PyTorch drives one.
 
+use super::cache::DeviceCache;
 use super::shared::{Global, Shared};
+use crate::driver::Driver;
 use crate::{
     Allocation, Allocator, DeviceApi, DeviceId, DeviceStream, Error, PoolId, PoolOptions, Request,
     Result, Route, SegmentInfo,
@@ -31,15 +33,20 @@ impl<D: DeviceApi> Raw<'_, D> {
         if request.size_bytes == 0 {
             return self.shared.check_device(device).map(|_| Allocation::default());
         }
-        self.shared.drive(device, |cache, driver| {
-            let allocation = cache.allocate(driver, &request)?;
-            if let Err(error) = driver.restore() {
-                // The caller gets an error, so the block must not stay allocated.
-                cache.free(driver, allocation.address, None)?;
-                return Err(error.into());
-            }
-            Ok(allocation)
-        })
+        let request = Request { stream: self.resolve(request.stream), ..request };
+        let driver = Driver::new(&self.shared.api, device);
+        let result =
+            self.shared.resume_until_done(&driver, |cache| cache.allocate(&driver, &request));
+        let restored = driver.restore();
+        let allocation = result?;
+        // A caller that gets an error must not be left with the block.
+        restored.inspect_err(|_| drop(self.free(device, allocation.address)))?;
+        Ok(allocation)
+    }
+
+    /// No arena is keyed by a handle that needs this, so the warm path can do without it.
+    fn resolve(&self, on: DeviceStream) -> DeviceStream {
+        on.device.stream(self.shared.api.resolve_stream(on.stream))
     }
 
     /// Frees the block that starts at `address`. Freeing 0 does nothing.
@@ -80,7 +87,7 @@ impl<D: DeviceApi> Raw<'_, D> {
 
     /// [`Allocator::workspace_offer_bytes`] for a request that [names](Request::in_pool) a pool.
     pub fn workspace_offer_bytes(&self, stream: DeviceStream, pool: PoolId) -> Result<u64> {
-        let request = Request::new(0, stream).in_pool(pool);
+        let request = Request::new(0, self.resolve(stream)).in_pool(pool);
         self.shared.drive(stream.device, |cache, driver| cache.workspace_offer(driver, &request))
     }
 
@@ -100,7 +107,7 @@ impl<D: DeviceApi> Raw<'_, D> {
         self.shared.check_device(user.device)?;
         self.shared.drive(device, |cache, driver| match address {
             0 => Ok(()),
-            _ => cache.heap.record_stream(driver, address, serial, user),
+            _ => cache.heap.record_stream(driver, address, serial, self.resolve(user)),
         })
     }
 
@@ -241,8 +248,12 @@ impl<D: DeviceApi> Raw<'_, D> {
             Some(pool) => global.pools.options(pool)?.clone(),
             None => PoolOptions::default(),
         };
-        self.shared
-            .drive(device, |cache, driver| cache.rebuild_segment(driver, &options, base, runs))
+        let driver = Driver::new(&self.shared.api, device);
+        let rebuild =
+            |cache: &mut DeviceCache| cache.rebuild_segment(&driver, &options, base, runs);
+        let result = self.shared.resume_until_done(&driver, rebuild);
+        driver.restore()?;
+        result
     }
 
     /// An independent allocator in the same state, to try something and keep the original.

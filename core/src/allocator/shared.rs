@@ -9,7 +9,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use super::cache::DeviceCache;
 use super::lock::{Guard, Lock};
 use super::registry::Registry;
+use crate::device::DeviceResult;
 use crate::driver::Driver;
+use crate::heap::Resource;
+use crate::source_calls::SourceSegment;
 use crate::{Backend, DeviceApi, DeviceId, Error, Result, Settings};
 
 /// What spans devices.
@@ -92,8 +95,34 @@ impl<D: DeviceApi> Shared<D> {
     ) -> Result<T> {
         let driver = Driver::new(&self.api, device);
         let result = call(&mut *self.cache(device)?, &driver);
-        let restored = driver.restore();
-        result.and_then(|value| Ok(restored.map(|()| value)?))
+        let finished = self.free_to_sources(&driver).and(driver.restore());
+        result.and_then(|value| Ok(finished.map(|()| value)?))
+    }
+
+    /// Runs a call that may [need a pool's own source](crate::source_calls), until it is done.
+    pub fn resume_until_done<T>(
+        &self,
+        driver: &Driver,
+        mut call: impl FnMut(&mut DeviceCache) -> Result<T>,
+    ) -> Result<T> {
+        loop {
+            let result = call(&mut *self.cache(driver.device_id())?);
+            // What a source refuses is offered again later, and the call may not need its room.
+            let _ = self.free_to_sources(driver);
+            if !driver.allocate_from_source() {
+                return result;
+            }
+        }
+    }
+
+    fn free_to_sources(&self, driver: &Driver) -> DeviceResult {
+        let mut result = Ok(());
+        for (SourceSegment { source, address, size_bytes }, error) in driver.free_to_sources() {
+            let segment = Resource::Segment { address, size_bytes, source: Some(source) };
+            self.caches[driver.device_id().0 as usize].lock().heap.release_queue.push(segment);
+            result = result.and(Err(error));
+        }
+        result
     }
 
     #[inline]
@@ -107,7 +136,14 @@ impl<D: DeviceApi> Drop for Shared<D> {
         // In the child of a fork the memory is the parent's.
         for device in self.devices().filter(|_| self.check_process().is_ok()) {
             let driver = Driver::new(&self.api, device);
-            self.caches[device.0 as usize].lock().tear_down(&driver);
+            let cache = &self.caches[device.0 as usize];
+            cache.lock().tear_down(&driver);
+            // Nobody is left to report a failure to, so try again. A flush can itself use an event.
+            for _ in 0..3 {
+                cache.lock().heap.release_spare_events();
+                cache.lock().heap.try_flush_release_queue(&driver);
+                let _ = self.free_to_sources(&driver);
+            }
             let _ = driver.restore();
         }
     }

@@ -9,7 +9,7 @@ use crate::driver::Driver;
 use crate::heap::{Heap, PoolSlot};
 
 /// The orders in which PyTorch releases the two halves of a pool. A history shows them.
-const DEFAULT_ORDER: [SizeClass; 2] = [SizeClass::Large, SizeClass::Small];
+pub const DEFAULT_ORDER: [SizeClass; 2] = [SizeClass::Large, SizeClass::Small];
 pub const PRIVATE_ORDER: [SizeClass; 2] = [SizeClass::Small, SizeClass::Large];
 
 /// Waits for the pending frees, and releases the default pool's idle memory.
@@ -40,7 +40,7 @@ pub fn release_retired_pool(
     driver: &Driver,
     pool: PoolSlot,
 ) -> DeviceResult {
-    let waited = match heap.pools.has_open_scope() {
+    let waited = match heap.acts_as_capturing() {
         true => Ok(()),
         false => heap.wait_for_pending(driver, backend, Some(pool)),
     };

@@ -26,6 +26,8 @@ pub use flush::release_retired_pool;
 pub use growth::{Attempt, Refused};
 use guard::Guard;
 use native::Native;
+pub use retry::obtain;
+use retry::{Miss, Next};
 
 use crate::device::DeviceResult;
 use crate::driver::Driver;
@@ -38,6 +40,10 @@ pub trait Policy: Sized {
     /// The free block of `pool` that serves the request. That is the request's own pool, or one
     /// that lends to it.
     fn find_free(&self, heap: &Heap, params: &AllocParams, pool: PoolSlot) -> Option<BlockId>;
+
+    /// Called once for each request, before the cache is searched.
+    #[inline(always)]
+    fn count_search(&self, _heap: &mut Heap, _params: &AllocParams) {}
 
     /// Whether [`Self::place`] must see the request, even if a free block would serve it.
     #[inline(always)]
@@ -64,14 +70,17 @@ pub trait Policy: Sized {
     /// The most that [`Self::grow`] may take from the driver.
     fn most_growth_bytes(&self, heap: &Heap, params: &AllocParams) -> u64;
 
-    /// Gets a free block for a request that missed the cache, by ever more costly steps.
-    fn obtain(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt;
+    /// Takes the next step for a request that missed the cache and has been refused at the earlier
+    /// ones. `None` if there are no more.
+    fn take_step(&mut self, step: usize, miss: &mut Miss) -> DeviceResult<Option<Next>>;
 
     /// Queues as much of these free blocks for the driver as it can take.
     fn release(&mut self, heap: &mut Heap, driver: &Driver, free: &[BlockId]) -> DeviceResult;
 
-    /// Releases a free block that is not meant to be cached.
+    /// Releases a free block that is not meant to be cached. That may wait, as PyTorch does when it
+    /// empties its cache after a search for a convolution's workspace.
     fn release_uncached(&mut self, heap: &mut Heap, driver: &Driver, id: BlockId) -> DeviceResult {
+        driver.allow_waits();
         self.release(heap, driver, &[id])
     }
 

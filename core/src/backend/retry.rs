@@ -1,67 +1,110 @@
-//! What a back end can try when growing was refused.
+//! Getting memory for a request that missed the cache, by ever more costly steps.
 
 use super::Policy;
 use super::flush::{PRIVATE_ORDER, release_pool};
-use super::growth::{Attempt, Growth};
+use super::growth::{Attempt, Refused};
+use crate::Refusal;
 use crate::device::DeviceResult;
 use crate::driver::Driver;
-use crate::heap::{AllocParams, Heap, PoolSlot};
+use crate::heap::{AllocParams, BlockId, Heap, PoolSlot};
 
-/// In place of a refusal, a free block of a `use_on_oom` pool. Only the default pool borrows.
-pub fn or_borrow(
-    growth: Growth,
-    backend: &impl Policy,
-    heap: &Heap,
-    params: &AllocParams,
-) -> Growth {
-    growth.or_else(|refused| {
-        let lenders = heap.pools.private_where(|pool| {
-            params.pool == PoolSlot::DEFAULT
-                && pool.options.use_on_oom
-                && !pool.is_retired
-                && !pool.serves_graphs
-        });
-        lenders.into_iter().find_map(|pool| backend.find_free(heap, params, pool)).ok_or(refused)
-    })
+/// Something to try before growing, or in place of it. Each back end has a list of them.
+pub type Retry<B> = fn(&mut B, &mut Miss) -> DeviceResult<Next>;
+
+pub enum Next {
+    Grow,
+    /// The step changed nothing, so growing would be refused again.
+    Skip,
+    Take(BlockId),
 }
 
-/// Grows, borrows, waits for pending frees and flushes, until one of them helps. Unlike PyTorch it
-/// searches the cache again after each step, and an open pool scope stops none of them.
+pub struct Miss<'a> {
+    pub heap: &'a mut Heap,
+    pub driver: &'a Driver<'a>,
+    pub params: &'a AllocParams,
+    /// A flush that fails may still have made room. If it has not, this is the cause to report.
+    pub flushed: DeviceResult,
+}
+
+/// Takes the back end's steps in order, until one yields a block.
 pub fn obtain<B: Policy>(
     backend: &mut B,
     heap: &mut Heap,
     driver: &Driver,
     params: &AllocParams,
-    before_flush: impl FnOnce(&mut B, &Heap),
 ) -> Attempt {
-    let find_or_grow = |backend: &mut B, heap: &mut Heap, driver: &Driver| {
-        let found = backend.find_free(heap, params, params.pool);
-        found.map_or_else(|| backend.grow(heap, driver, params), |id| Ok(Ok(id)))
-    };
-    let may_wait = !heap.pools.is_capturing();
-    let mut growth = or_borrow(backend.grow(heap, driver, params)?, backend, heap, params);
-    let mut flushed = Ok(());
-    if growth.is_err() && may_wait && heap.uses.has_pending() {
-        flushed = heap.wait_for_pending(driver, backend, None);
-        growth = find_or_grow(backend, heap, driver)?;
-    }
-    if growth.is_err() {
-        before_flush(backend, heap);
-        if may_wait {
-            flushed = flushed.and(backend.flush(heap, driver));
-            if params.pool != PoolSlot::DEFAULT && !heap.pools[params.pool].serves_graphs {
-                flushed =
-                    flushed.and(release_pool(backend, heap, driver, params.pool, PRIVATE_ORDER));
-            }
+    let mut miss = Miss { heap, driver, params, flushed: Ok(()) };
+    let mut refused = Refused { by: Refusal::Driver, segment_bytes: params.rounded_bytes };
+    let resumed = Some(driver.source_calls.borrow()).filter(|it| it.has_resumed).map(|it| it.step);
+    for step in resumed.unwrap_or(0).. {
+        match if resumed == Some(step) {
+            Some(Next::Grow)
+        } else {
+            backend.take_step(step, &mut miss)?
+        } {
+            None => break,
+            Some(Next::Skip) => continue,
+            Some(Next::Take(id)) => return Ok(Ok(id)),
+            Some(Next::Grow) => {}
         }
-        flushed = flushed.and(heap.flush_release_queue(driver));
-        heap.accounting.stats.num_alloc_retries += 1;
-        growth = find_or_grow(backend, heap, driver)?;
+        driver.source_calls.borrow_mut().step = step;
+        driver.source_calls.borrow_mut().free_first()?;
+        match backend.grow(miss.heap, driver, params)? {
+            Ok(id) => return Ok(Ok(id)),
+            Err(latest) => refused = latest,
+        }
     }
-    conclude(growth, flushed)
+    miss.flushed.and(miss.heap.flush_release_queue(driver)).map(|()| Err(refused))
 }
 
-/// If the request is refused after a flush that failed, that failure is the cause to report.
-pub fn conclude(growth: Growth, flushed: DeviceResult) -> Attempt {
-    if growth.is_ok() { Ok(growth) } else { flushed.map(|()| growth) }
+/// Takes one of `steps`, for [`Policy::take_step`].
+pub fn take<B>(
+    steps: &[Retry<B>],
+    step: usize,
+    backend: &mut B,
+    miss: &mut Miss,
+) -> DeviceResult<Option<Next>> {
+    steps.get(step).map(|retry| retry(backend, miss)).transpose()
+}
+
+/// Finds a free block in a `use_on_oom` pool. Only the default pool borrows.
+pub fn borrow(backend: &mut impl Policy, miss: &mut Miss) -> DeviceResult<Next> {
+    let Miss { heap, params, .. } = miss;
+    let lenders = heap.pools.private_where(|pool| {
+        params.pool == PoolSlot::DEFAULT
+            && pool.options.use_on_oom
+            && !pool.is_retired
+            && !pool.serves_graphs
+    });
+    let found = lenders.into_iter().find_map(|pool| backend.find_free(heap, params, pool));
+    Ok(found.map_or(Next::Skip, Next::Take))
+}
+
+/// Unlike PyTorch, this and [`flush`] search the cache again, and a pool's scope stops neither.
+pub fn wait_for_frees(backend: &mut impl Policy, miss: &mut Miss) -> DeviceResult<Next> {
+    if miss.heap.pools.is_capturing() || !miss.heap.uses.has_any_to_wait_for() {
+        return Ok(Next::Skip);
+    }
+    miss.driver.allow_waits();
+    miss.flushed = miss.heap.wait_for_pending(miss.driver, backend, None);
+    Ok(search_again(backend, miss))
+}
+
+/// Releases all idle memory, that of the request's own pool included.
+pub fn flush(backend: &mut impl Policy, miss: &mut Miss) -> DeviceResult<Next> {
+    let Miss { heap, driver, params, flushed } = miss;
+    if !heap.pools.is_capturing() {
+        driver.allow_waits();
+        *flushed = flushed.and(backend.flush(heap, driver));
+        if params.pool != PoolSlot::DEFAULT && !heap.pools[params.pool].serves_graphs {
+            *flushed = flushed.and(release_pool(backend, heap, driver, params.pool, PRIVATE_ORDER));
+        }
+    }
+    *flushed = flushed.and(heap.flush_release_queue(driver));
+    heap.accounting.stats.num_alloc_retries += 1;
+    Ok(search_again(backend, miss))
+}
+
+fn search_again(backend: &impl Policy, miss: &Miss) -> Next {
+    backend.find_free(miss.heap, miss.params, miss.params.pool).map_or(Next::Grow, Next::Take)
 }

@@ -59,6 +59,8 @@ pub struct ThreadId(pub u64);
 
 /// A driver for one or more devices.
 ///
+/// No method has a default, so that a wrapper cannot forget to pass one on.
+///
 /// The allocator calls it with a device's lock held, so it must not call the allocator back.
 /// A stream that gets the handle of a destroyed one must run after that one's work.
 /// A call that fails must have had no effect. Blocks can be dropped at any time, so calls also
@@ -89,14 +91,9 @@ pub trait DeviceApi: Send + Sync {
     /// Moves the event to the end of the stream's queued work. Both must be of one device.
     fn record_event(&self, event: EventHandle, stream: Stream) -> DeviceResult;
 
-    /// Records an event that covers all work that may use memory which was freed on `stream`.
-    ///
-    /// The allocator calls it before that memory changes streams or loses a mapping. The default
-    /// suits callers that record or order every use before the free. PyTorch's may order one only
-    /// before the stream's next work, and for them the event must cover the whole device.
-    fn record_after_users(&self, event: EventHandle, stream: Stream) -> DeviceResult {
-        self.record_event(event, stream)
-    }
+    /// Moves the event to the end of all the work that is queued on the current device. It spoils
+    /// every capture there. A driver that cannot do it answers [`DeviceError::Unsupported`].
+    fn record_device_event(&self, event: EventHandle) -> DeviceResult;
 
     /// Whether the work before the event has finished.
     fn query_event(&self, event: EventHandle) -> DeviceResult<bool>;
@@ -110,6 +107,9 @@ pub trait DeviceApi: Send + Sync {
     /// Makes the stream's later work wait for the event, which may be of another device.
     fn stream_wait_event(&self, stream: Stream, event: EventHandle) -> DeviceResult;
 
+    /// Whether the stream's queued work has finished. It spoils a capture that the stream is in.
+    fn query_stream(&self, stream: Stream) -> DeviceResult<bool>;
+
     /// Waits until the stream's queued work has finished.
     fn synchronize_stream(&self, stream: Stream) -> DeviceResult;
 
@@ -119,21 +119,26 @@ pub trait DeviceApi: Send + Sync {
     /// The graph capture that the stream is part of, if any.
     fn capture_status(&self, stream: Stream) -> DeviceResult<Option<CaptureId>>;
 
-    /// The operations that the next one captured on this stream would directly follow.
-    fn capture_frontier(&self, _stream: Stream) -> DeviceResult<Vec<CaptureNode>> {
-        Err(DeviceError::Unsupported)
-    }
+    /// The operations that the next one captured on this stream would directly follow. A driver
+    /// may answer this and [`Self::capture_follows`] with [`DeviceError::Unsupported`].
+    fn capture_frontier(&self, stream: Stream) -> DeviceResult<Vec<CaptureNode>>;
 
     /// Whether the next operation captured on this stream would run after all of `nodes`.
-    fn capture_follows(&self, _stream: Stream, _nodes: &[CaptureNode]) -> DeviceResult<bool> {
-        Err(DeviceError::Unsupported)
-    }
+    fn capture_follows(&self, stream: Stream, nodes: &[CaptureNode]) -> DeviceResult<bool>;
+
+    /// The stream that a handle means on this thread. That is the handle itself, except that
+    /// [`Stream::PER_THREAD`] gives each thread a handle of its own, which no other may name.
+    fn resolve_stream(&self, stream: Stream) -> Stream;
 
     /// Whether the stream's owner may have destroyed it without the driver's knowledge. The
-    /// allocator then never names it unasked, so its idle memory stays with it until a flush.
-    fn may_have_vanished(&self, _stream: Stream) -> bool {
-        false
-    }
+    /// allocator then never names it unasked.
+    fn may_have_vanished(&self, stream: Stream) -> bool;
+
+    /// Whether a block may still be in use on an unrecorded stream when it is freed.
+    ///
+    /// PyTorch allows that, provided that the block's own stream waits for the use before its next
+    /// work. Only a wait for the whole device then proves that freed memory is idle.
+    fn has_undeclared_uses(&self) -> bool;
 
     /// The calling thread.
     fn thread_id(&self) -> ThreadId;
@@ -145,12 +150,8 @@ pub trait DeviceApi: Send + Sync {
     fn process_id(&self) -> u64;
 
     /// Virtual memory, if the driver has it.
-    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
-        None
-    }
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory>;
 
     /// Stream-ordered pools, if the driver has them.
-    fn stream_ordered_pools(&self) -> Option<&dyn StreamOrderedPools> {
-        None
-    }
+    fn stream_ordered_pools(&self) -> Option<&dyn StreamOrderedPools>;
 }

@@ -65,5 +65,5 @@ pub trait Workbench: DeviceApi {
     fn destroy_graph(&self, graph: GraphHandle) -> DeviceResult;
 
     /// Called first in the child of a real fork, for a simulated driver that cannot notice one.
-    fn note_fork(&self) {}
+    fn note_fork(&self);
 }

@@ -39,6 +39,8 @@ pub enum State {
     Free,
     /// Reserved addresses of an expandable segment, in its arena's `unmapped` map.
     Unmapped,
+    /// The part of a page that serves at another address of it. It is in no list and never merges.
+    Absent,
 }
 
 /// What the free of a block has to do besides merging it.
@@ -76,7 +78,7 @@ pub struct Block {
     /// Meaningful while the block is allocated or pending, like `tag`.
     pub requested_bytes: u64,
     /// While allocated, the serial number that tells a live handle from a stale one. While free,
-    /// the age clock when it became so. Both wrap.
+    /// the heap's clock when it became so. Both wrap.
     pub stamp: u32,
     /// The neighbours in the same segment. Two free or two unmapped blocks are never neighbours.
     pub lower: Option<BlockId>,

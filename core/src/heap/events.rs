@@ -1,6 +1,6 @@
 //! The driver's events, which are kept for reuse because creating one is slow.
 
-use crate::device::{DeviceResult, EventHandle};
+use crate::device::{DeviceError, DeviceResult, EventHandle};
 use crate::driver::Driver;
 use crate::{DeviceApi, DeviceId, DeviceStream, Stream};
 
@@ -18,20 +18,18 @@ impl EventCache {
         self.spare.drain(..)
     }
 
-    /// An event after the work that is queued on a stream.
+    /// An event after the work that is queued on a stream. One that is being captured is refused,
+    /// since the event would join its graph, and a query of it would then spoil the capture.
     pub fn record(&mut self, driver: &Driver, on: DeviceStream) -> DeviceResult<EventHandle> {
-        self.record_with(driver, on.device, |api, event| api.record_event(event, on.stream))
+        self.record_with(driver, on.device, |api, event| match api.capture_status(on.stream)? {
+            None => api.record_event(event, on.stream),
+            Some(_) => Err(DeviceError::CaptureForbids),
+        })
     }
 
-    /// An event after all work that may use the memory that is free on a stream of this device.
-    pub fn record_after_users(
-        &mut self,
-        driver: &Driver,
-        stream: Stream,
-    ) -> DeviceResult<EventHandle> {
-        self.record_with(driver, driver.device_id(), |api, event| {
-            api.record_after_users(event, stream)
-        })
+    /// An event after all the work that is queued on the device.
+    pub fn record_for_device(&mut self, driver: &Driver) -> DeviceResult<EventHandle> {
+        self.record_with(driver, driver.device_id(), |api, event| api.record_device_event(event))
     }
 
     fn record_with(

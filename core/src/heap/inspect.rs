@@ -3,7 +3,7 @@
 use super::Heap;
 use super::blocks::{BlockId, State};
 use super::params::AllocParams;
-use crate::device::{DeviceError, MemoryInfo};
+use crate::device::DeviceError;
 use crate::driver::Driver;
 use crate::{
     Action, Allocation, BlockInfo, BlockState, Breakdown, Error, Event, OutOfMemory, Purpose,
@@ -20,12 +20,14 @@ impl Heap {
         Some(Allocation { address, size_bytes: block.size_bytes, serial: block.stamp })
     }
 
-    /// In address order. An expandable segment appears once per run of mapped pages.
+    /// In address order. An expandable segment appears once per run of memory.
     pub fn segments(&self) -> Vec<SegmentInfo> {
         let mut described = Vec::with_capacity(self.segments.len());
         for segment in self.segments.values() {
             let ids: Vec<_> = self.blocks.upwards(segment.first).collect();
-            for run in ids.split(|&id| self.blocks[id].state == State::Unmapped) {
+            for run in
+                ids.split(|&id| matches!(self.blocks[id].state, State::Unmapped | State::Absent))
+            {
                 let (Some(&first), Some(&last)) = (run.first(), run.last()) else { continue };
                 let first = &self.blocks[first];
                 let arena = &self.pools[first.arena];
@@ -57,7 +59,7 @@ impl Heap {
         match block.state {
             State::Allocated => in_use(BlockState::Allocated),
             State::Pending => in_use(BlockState::PendingFree),
-            State::Free | State::Unmapped => free,
+            State::Free | State::Unmapped | State::Absent => free,
         }
     }
 
@@ -71,13 +73,12 @@ impl Heap {
         refusal: Refusal,
         segment_bytes: u64,
     ) -> Error {
-        let memory = match driver.device() {
-            // Other processes have left no room even for a context.
-            Err(DeviceError::OutOfMemory) if self.segments_made == 0 => None,
-            entered => match entered.and_then(|api| api.memory_info()) {
-                Ok(memory) => Some(memory),
-                Err(error) => return error.into(),
-            },
+        let lacks_context =
+            self.segments_made == 0 && driver.device().err() == Some(DeviceError::OutOfMemory);
+        let memory = match driver.device().and_then(|api| api.memory_info()) {
+            // Virtual memory works on a device that has faulted, so this may be the first sign.
+            Err(error @ DeviceError::Sticky { .. }) => return error.into(),
+            memory => memory.ok(),
         };
         if params.purpose == Purpose::Ordinary {
             self.accounting.stats.num_ooms += 1;
@@ -90,7 +91,8 @@ impl Heap {
                 tag: params.tag,
             });
         }
-        self.out_of_memory(params, refusal, segment_bytes, memory)
+        OutOfMemory { memory, lacks_context, ..self.out_of_memory(params, refusal, segment_bytes) }
+            .into()
     }
 
     #[cold]
@@ -99,17 +101,17 @@ impl Heap {
         params: &AllocParams,
         refusal: Refusal,
         segment_bytes: u64,
-        memory: Option<MemoryInfo>,
-    ) -> Error {
-        Error::OutOfMemory(Box::new(OutOfMemory {
+    ) -> OutOfMemory {
+        OutOfMemory {
             device: self.device,
             requested_bytes: params.requested_bytes,
             segment_bytes: segment_bytes.max(params.requested_bytes),
             refusal,
             limit_bytes: self.limit.bytes(),
-            memory,
+            memory: None,
+            lacks_context: false,
             breakdown: self.breakdown(params),
-        }))
+        }
     }
 
     fn breakdown(&self, params: &AllocParams) -> Breakdown {
@@ -118,7 +120,7 @@ impl Heap {
             let block = &self.blocks[id];
             let arena = &self.pools[block.arena];
             *match block.state {
-                State::Unmapped => continue,
+                State::Unmapped | State::Absent => continue,
                 State::Allocated => &mut parts.allocated_bytes,
                 State::Pending => &mut parts.pending_bytes,
                 State::Free if arena.pool != params.pool => &mut parts.other_pools_bytes,

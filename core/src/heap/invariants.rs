@@ -15,6 +15,7 @@ struct Totals {
     inactive_split_bytes: u64,
     /// In plain segments and mapped pages.
     reserved_bytes: u64,
+    absent_bytes: u64,
     free: usize,
     unmapped: usize,
     with_stream_uses: usize,
@@ -56,7 +57,10 @@ impl Heap {
         assert_eq!(stats.active_bytes.all.current, totals.active_bytes);
         assert_eq!(stats.requested_bytes.all.current, totals.requested_bytes);
         assert_eq!(stats.inactive_split_bytes.all.current, totals.inactive_split_bytes);
-        assert_eq!(self.reserved_bytes(), totals.reserved_bytes + backend_reserved_bytes);
+        assert_eq!(
+            self.reserved_bytes() + totals.absent_bytes,
+            totals.reserved_bytes + backend_reserved_bytes
+        );
     }
 
     /// Checks that blocks tile the segment, and returns where it ends.
@@ -111,6 +115,7 @@ impl Heap {
                 totals.free += 1;
                 totals.inactive_split_bytes += u64::from(is_split) * block.size_bytes;
             }
+            State::Absent => return totals.absent_bytes += block.size_bytes,
             State::Unmapped => {
                 assert_eq!(self.arena_of(id).unmapped.get(&block.address), Some(&id));
                 totals.unmapped += 1;

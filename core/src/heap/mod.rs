@@ -68,6 +68,8 @@ pub struct Heap {
     pub pages: BTreeMap<u64, PhysicalHandle>,
     /// Each page size that an expandable segment has had.
     page_sizes: Vec<u64>,
+    /// The addresses that all expandable segments have reserved.
+    range_bytes: u64,
     pub pools: Pools,
     pub uses: StreamUses,
     pub events: EventCache,
@@ -78,8 +80,8 @@ pub struct Heap {
     pub release_queue: ReleaseQueue,
     last_serial: u32,
     segments_made: u32,
-    /// The time by which free blocks age: see [`Self::count_search`].
-    pub age_clock: u32,
+    /// Each free block is stamped with this when it becomes free. The back end advances it.
+    pub clock: u32,
 }
 
 impl Heap {
@@ -93,6 +95,7 @@ impl Heap {
             segments: BTreeMap::new(),
             pages: BTreeMap::new(),
             page_sizes: Vec::new(),
+            range_bytes: 0,
             pools: Pools::new(),
             uses: StreamUses::default(),
             events: EventCache::default(),
@@ -102,7 +105,7 @@ impl Heap {
             release_queue: ReleaseQueue::default(),
             last_serial: 0,
             segments_made: 0,
-            age_clock: 0,
+            clock: 0,
         };
         heap.accounting.stats.max_split_size = settings.max_split_bytes;
         heap.set_fraction(settings.memory_fraction());
@@ -116,6 +119,19 @@ impl Heap {
     pub fn set_fraction(&mut self, fraction: Option<f64>) {
         let is_limit = |&share: &f64| share < 1.0 || self.rules.whole_device_fraction_is_a_limit;
         self.limit = fraction.filter(is_limit).map_or(Limit::of_bytes(None), Limit::of_fraction);
+    }
+
+    /// Whether frees that need an event, and flushes, must be put off as they are in a capture.
+    pub fn acts_as_capturing(&self) -> bool {
+        match self.rules.any_scope_counts_as_a_capture {
+            true => self.pools.has_open_scope(),
+            false => self.pools.is_capturing(),
+        }
+    }
+
+    /// How many requests have been served. It wraps.
+    pub fn request_count(&self) -> u32 {
+        self.last_serial
     }
 
     pub fn reserved_bytes(&self) -> u64 {

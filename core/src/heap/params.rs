@@ -48,14 +48,4 @@ impl Heap {
     pub fn collection_threshold(&self) -> Option<f64> {
         self.settings.collection_threshold().filter(|_| self.limit.is_set())
     }
-
-    /// A free block's age is the number of searches of the default large pool since it was freed.
-    /// As in PyTorch, they are counted only while garbage collection is on.
-    #[inline(always)]
-    pub fn count_search(&mut self, params: &AllocParams) {
-        if self.collection_threshold().is_some() {
-            let counts = params.pool == PoolSlot::DEFAULT && params.class == SizeClass::Large;
-            self.age_clock = self.age_clock.wrapping_add(counts.into());
-        }
-    }
 }

@@ -1,7 +1,7 @@
 //! Frees that must wait because another stream may still use the block.
 //!
-//! The free records an event on each such stream, and completes when the last one finishes. While
-//! a scope is open, or after the driver failed to record one, the events are deferred. A
+//! The free records an event on each such stream, and completes when the last one finishes. During
+//! a capture, or after the driver failed to record one, the events are deferred. A
 //! failure here can delay a block's reuse but never hasten it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -38,12 +38,18 @@ pub struct StreamUses {
     queues: BTreeMap<DeviceStream, VecDeque<(EventHandle, BlockId)>>,
     /// Freed blocks that still lack an event, oldest first.
     deferred: Vec<BlockId>,
+    /// Those whose stream can no longer be named, so that only a wait for its device frees them.
+    unpollable: Vec<BlockId>,
 }
 
 impl StreamUses {
     #[inline]
     pub fn has_pending(&self) -> bool {
         !self.queues.is_empty() || !self.deferred.is_empty()
+    }
+
+    pub fn has_any_to_wait_for(&self) -> bool {
+        self.has_pending() || !self.unpollable.is_empty()
     }
 
     pub fn block_count(&self) -> usize {
@@ -83,13 +89,13 @@ impl Heap {
         Ok(())
     }
 
-    /// Completes the frees whose events have finished, unless a scope is open.
+    /// Completes the frees whose events have finished, unless a graph is being captured.
     pub fn poll_pending(
         &mut self,
         driver: &Driver,
         backend: &mut dyn ReleaseTransient,
     ) -> DeviceResult {
-        if self.pools.has_open_scope() {
+        if self.acts_as_capturing() {
             return Ok(());
         }
         let mut result = self.record_deferred(driver, backend);
@@ -140,6 +146,7 @@ impl Heap {
         only: Option<PoolSlot>,
     ) -> DeviceResult {
         self.accounting.stats.num_sync_all_streams += 1;
+        self.uses.deferred.append(&mut self.uses.unpollable);
         let mut result = self.record_deferred(driver, backend);
         let mut queues = std::mem::take(&mut self.uses.queues);
         queues.retain(|on, queue| {
@@ -162,7 +169,7 @@ impl Heap {
         self.begin_free(id);
         if !self.blocks[id].flags.has(Flags::STREAM_USES) {
             self.complete_and_release(driver, backend, id);
-        } else if self.pools.has_open_scope() {
+        } else if self.acts_as_capturing() {
             self.uses.of(id).capture_frontier = self.capture_frontier(driver, id);
             self.uses.deferred.push(id);
         } else {
@@ -228,7 +235,12 @@ impl Heap {
                     self.uses.of(id).unfinished_events += 1;
                     Ok(())
                 }
-                // The stream was destroyed, but its work may still run.
+                Err(DeviceError::InvalidHandle) if !driver.may_wait() => {
+                    self.uses.of(id).unrecorded.insert(on, false);
+                    self.uses.unpollable.push(id);
+                    return Ok(());
+                }
+                // The stream was destroyed or is another thread's, and its work may still run.
                 Err(DeviceError::InvalidHandle) => {
                     driver.on(on.device).and_then(|api| api.synchronize_device())
                 }
@@ -239,7 +251,10 @@ impl Heap {
                 uses.unrecorded.insert(on, false);
                 uses.capture_frontier = None;
                 self.uses.deferred.push(id);
-                return recorded;
+                // A capture that we were not told of will end, and that is no failure.
+                return recorded.or_else(|error| {
+                    (error == DeviceError::CaptureForbids).then_some(()).ok_or(error)
+                });
             }
         }
         self.complete_if_unused(driver, backend, id);

@@ -29,7 +29,7 @@ pub struct Arena {
     pub free: FreeIndex,
     /// The unmapped blocks of its expandable segments, by address.
     pub unmapped: BTreeMap<u64, BlockId>,
-    pub(super) segment_count: usize,
+    pub segment_count: usize,
 }
 
 #[derive(Clone, Debug)]

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Heap;
-use super::blocks::{BlockId, State};
+use super::blocks::{Block, BlockId, State};
 use super::params::AllocParams;
 use super::release_queue::Resource;
 use super::segments::{Origin, Segment};
@@ -12,22 +12,29 @@ use crate::device::{DeviceError, DeviceResult};
 use crate::driver::Driver;
 
 impl Heap {
-    /// Reserves addresses for an eighth more than the device holds, as one unmapped block.
+    /// Reserves addresses for an eighth more than the device holds, or `most_bytes` if that is less,
+    /// as one unmapped block.
     pub fn reserve_range(
         &mut self,
         driver: &Driver,
         params: &AllocParams,
         page_bytes: u64,
+        most_bytes: u64,
     ) -> DeviceResult<BlockId> {
         let total_bytes = driver.device()?.memory_info()?.total_bytes;
-        let size_bytes = total_bytes.saturating_add(total_bytes / 8).max(1);
+        let size_bytes = total_bytes.saturating_add(total_bytes / 8).min(most_bytes).max(1);
         let size_bytes = size_bytes.checked_next_multiple_of(page_bytes);
         let size_bytes = size_bytes.ok_or(DeviceError::OutOfMemory)?;
         let address = driver.virtual_memory()?.reserve_addresses(size_bytes)?;
+        self.range_bytes += size_bytes;
         if !self.page_sizes.contains(&page_bytes) {
             self.page_sizes.push(page_bytes);
         }
         Ok(self.add_segment(params, address, size_bytes, Origin::Pages(page_bytes)))
+    }
+
+    pub fn range_bytes(&self) -> u64 {
+        self.range_bytes
     }
 
     /// Whether an expandable segment has ever had pages of another size.
@@ -73,6 +80,25 @@ impl Heap {
     pub fn mark_mapped(&mut self, id: BlockId, pages: &Range<u64>, tag: Tag) -> BlockId {
         self.unlist_unmapped(id);
         let id = self.isolate(id, pages, Self::list_unmapped);
+        self.mark_present(id, tag)
+    }
+
+    /// The same for one page, less the part of it that is `absent`. Returns that part's block.
+    pub fn mark_partly_mapped(
+        &mut self,
+        id: BlockId,
+        page: &Range<u64>,
+        absent: &Range<u64>,
+        tag: Tag,
+    ) -> BlockId {
+        self.unlist_unmapped(id);
+        let id = self.isolate(id, page, Self::list_unmapped);
+        self.blocks[id].state = State::Absent;
+        self.isolate(id, absent, |heap, rest| _ = heap.mark_present(rest, tag))
+    }
+
+    /// Makes an unlisted block free memory. Returns the free block that it joins.
+    pub fn mark_present(&mut self, id: BlockId, tag: Tag) -> BlockId {
         let block = &self.blocks[id];
         self.accounting.stats.reserved_bytes.increase(block.class, block.size_bytes);
         self.accounting.grew(&self.pools[block.arena], block, tag);
@@ -89,7 +115,7 @@ impl Heap {
     }
 
     /// Queues whole pages of a free block for release. No work may still use them.
-    pub(super) fn unmap_within(&mut self, id: BlockId, pages: Range<u64>) {
+    pub fn unmap_within(&mut self, id: BlockId, pages: Range<u64>) {
         let (_, page_bytes) = self.range_of(id);
         let unmapped = self.mark_unmapped(id, &pages);
         self.accounting.stats.num_device_free += 1;
@@ -98,12 +124,35 @@ impl Heap {
     }
 
     /// Takes whole pages out of a free block. Returns the unmapped block that they join.
-    pub fn mark_unmapped(&mut self, mut id: BlockId, pages: &Range<u64>) -> BlockId {
+    pub fn mark_unmapped(&mut self, id: BlockId, pages: &Range<u64>) -> BlockId {
+        let id = self.mark_absent(id, pages);
+        self.coalesce_unmapped(id)
+    }
+
+    /// Takes out the part of a page that is in a free block. The rest of the page is `absent`.
+    pub fn mark_rest_unmapped(&mut self, free: BlockId, absent: BlockId, page: &Range<u64>) {
+        let block = self.blocks[free];
+        let rest =
+            self.mark_absent(free, &(block.address.max(page.start)..block.end().min(page.end)));
+        let [low, high] =
+            if self.blocks[rest].address == page.start { [rest, absent] } else { [absent, rest] };
+        self.blocks.merge(low, high);
+        self.coalesce_unmapped(low);
+    }
+
+    /// Takes memory out of a free block, as an absent one.
+    pub fn mark_absent(&mut self, id: BlockId, part: &Range<u64>) -> BlockId {
         self.unlist_free(id);
-        id = self.isolate(id, pages, Self::list_free);
+        let id = self.isolate(id, part, Self::list_free);
+        self.blocks[id].state = State::Absent;
         let block = self.blocks[id];
         self.accounting.stats.reserved_bytes.decrease(block.class, block.size_bytes);
         self.accounting.shrank(&self.pools[block.arena], &block, Tag::NONE);
+        id
+    }
+
+    fn coalesce_unmapped(&mut self, mut id: BlockId) -> BlockId {
+        let block = self.blocks[id];
         if let Some(lower) = self.blocks.in_state(block.lower, State::Unmapped) {
             self.blocks.merge(lower, id);
             id = lower;
@@ -131,17 +180,20 @@ impl Heap {
             let (address, size_bytes) = (block.address, block.size_bytes);
             self.unlist_unmapped(unmapped);
             self.segments.remove(&address);
+            self.range_bytes -= size_bytes;
             self.remove_last_block(unmapped);
             self.release_queue.push(Resource::Addresses { address, size_bytes });
         }
     }
 
-    /// Gives back the addresses of every expandable segment that has no pages.
-    pub fn release_unused_ranges(&mut self) {
-        let firsts = self.segments.values().map(|segment| segment.first);
-        let unmapped: Vec<_> =
-            firsts.filter(|&id| self.blocks[id].state == State::Unmapped).collect();
-        unmapped.into_iter().for_each(|id| self.release_range_if_unused(id));
+    /// The unmapped block of each expandable segment that has no pages.
+    pub fn unused_ranges(&self) -> Vec<BlockId> {
+        let is_unused = |block: &Block| block.state == State::Unmapped && block.is_whole_segment();
+        self.segments
+            .values()
+            .map(|it| it.first)
+            .filter(|&id| is_unused(&self.blocks[id]))
+            .collect()
     }
 
     /// Cuts `part` out of an unlisted block, and lists what lies on either side.
@@ -149,7 +201,7 @@ impl Heap {
         &mut self,
         mut id: BlockId,
         part: &Range<u64>,
-        list: fn(&mut Self, BlockId),
+        list: impl Fn(&mut Self, BlockId),
     ) -> BlockId {
         let address = self.blocks[id].address;
         if address < part.start {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::events::EventCache;
 use crate::device::{DeviceError, DeviceResult, DriverPool, EventHandle, PhysicalHandle};
 use crate::driver::Driver;
+use crate::source_calls::SourceSegment;
 use crate::{DeviceId, SegmentSource, Stream};
 
 #[derive(Clone, Debug)]
@@ -49,7 +50,9 @@ impl Resource {
             Self::Segment { address, size_bytes, source: Some(ref source) } => {
                 // The driver's own free waits for the device; a custom one need not.
                 driver.device()?.synchronize_device()?;
-                source.free(driver.device_id(), address, size_bytes)
+                let segment = SourceSegment { source: source.clone(), address, size_bytes };
+                driver.source_calls.borrow_mut().to_free.push(segment);
+                Ok(())
             }
             Self::Segment { address, .. } => driver.device()?.free(address),
             Self::Mapping { address, size_bytes } => {
@@ -88,7 +91,7 @@ fn free_in_order(
         // The stream is being captured without a pool scope, so the free would join that graph.
         Some(_) => Err(DeviceError::CaptureForbids),
     });
-    if freed != Err(DeviceError::InvalidHandle) {
+    if freed != Err(DeviceError::InvalidHandle) || !driver.may_wait() {
         return freed;
     }
     // The stream was destroyed, but its work may still run.
@@ -108,7 +111,7 @@ impl ReleaseQueue {
     }
 
     /// Offers everything to the driver, and returns the first failure. Freeing a segment waits for
-    /// the device, which would spoil a capture, so during one segments stay here.
+    /// the device, so segments stay here during a capture, and in a call that may not wait.
     pub fn flush(
         &mut self,
         driver: &Driver,
@@ -118,7 +121,8 @@ impl ReleaseQueue {
         let (mut result, mut is_still_mapped) = (Ok(()), false);
         self.queue.retain(|resource| {
             let must_stay = match resource {
-                Resource::Segment { .. } | Resource::StreamOrdered { .. } => is_capturing,
+                Resource::Segment { .. } => is_capturing || !driver.may_wait(),
+                Resource::StreamOrdered { .. } => is_capturing,
                 Resource::Physical { .. } | Resource::Addresses { .. } => is_still_mapped,
                 Resource::Mapping { .. } | Resource::Event(..) | Resource::Pool(_) => false,
             };

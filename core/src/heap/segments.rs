@@ -41,7 +41,7 @@ impl Heap {
     ) -> DeviceResult<BlockId> {
         let (api, source) = (driver.device()?, self.pools[params.pool].options.source.clone());
         let address = match &source {
-            Some(source) => source.allocate(self.device, size_bytes)?,
+            Some(source) => driver.source_calls.borrow_mut().allocate(source, size_bytes)?,
             None => api.allocate(size_bytes)?,
         };
         self.accounting.stats.reserved_bytes.increase(params.class, size_bytes);

@@ -9,7 +9,10 @@ impl Heap {
     /// Puts a block in the free index. Its size must not change until it is unlisted.
     pub(super) fn list_free(&mut self, id: BlockId) {
         let block = &mut self.blocks[id];
-        (block.state, block.stamp) = (State::Free, self.age_clock);
+        block.state = State::Free;
+        if self.rules.splitting_resets_age {
+            block.stamp = self.clock;
+        }
         self.pools[block.arena].free.insert(&mut self.blocks, id);
     }
 
@@ -33,7 +36,10 @@ impl Heap {
         arena.free.remove(blocks, id);
         if size_bytes < blocks[id].size_bytes {
             let rest = blocks.split(id, size_bytes);
-            (blocks[rest].stamp, blocks[rest].flags) = (self.age_clock, Flags::NONE);
+            blocks[rest].flags = Flags::NONE;
+            if self.rules.splitting_resets_age {
+                blocks[rest].stamp = self.clock;
+            }
             after.add(&blocks[rest]);
             arena.free.insert(blocks, rest);
         }
@@ -86,7 +92,7 @@ impl Heap {
             blocks.merge(id, higher);
         }
         let block = &mut blocks[id];
-        (block.state, block.stamp) = (State::Free, self.age_clock);
+        (block.state, block.stamp) = (State::Free, self.clock);
         after.add(block);
         self.accounting.fragments_changed(block, before, after);
         index.insert(blocks, id);

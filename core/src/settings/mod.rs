@@ -211,7 +211,13 @@ impl Settings {
     }
 
     pub(crate) fn rules(&self) -> Rules {
-        self.torch_version.rules()
+        let rules = self.torch_version.rules();
+        match self.backend {
+            Backend::Compact => {
+                Rules { any_scope_counts_as_a_capture: false, splitting_resets_age: false, ..rules }
+            }
+            Backend::Native | Backend::CudaMallocAsync => rules,
+        }
     }
 
     fn with(mut self, text: &str, dialect: Dialect) -> Result<Self, SettingsError> {

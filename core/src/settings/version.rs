@@ -29,6 +29,8 @@ impl TorchVersion {
             borrows_before_flushing: self >= Self::new(2, 11),
             borrows_as_plain: self >= Self::new(2, 10),
             ties_go_to_oldest_segment: self > Self::new(2, 11),
+            any_scope_counts_as_a_capture: self < Self::new(2, 13),
+            splitting_resets_age: true,
         }
     }
 }
@@ -82,4 +84,8 @@ pub(crate) struct Rules {
     pub borrows_as_plain: bool,
     /// Free blocks of one size are ordered by their segment's age before their address.
     pub ties_go_to_oldest_segment: bool,
+    /// Frees and flushes are put off while any pool's scope is open, and not only during a capture.
+    pub any_scope_counts_as_a_capture: bool,
+    /// What is left of a free block counts as freed just now.
+    pub splitting_resets_age: bool,
 }

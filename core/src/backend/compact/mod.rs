@@ -13,38 +13,60 @@
 //! an unmap, and moving the page back needs no driver call. The heap knows a page at one address
 //! only, and counts the addresses of its aliases as unmapped.
 //!
-//! Close to the limit, blocks are placed to touch as few pages as possible ([`near_limit`]).
+//! A page goes to another stream only when that is known to be safe ([`progress`]). Otherwise the
+//! request grows, and waits only if it cannot.
+//!
+//! Close to the limit ([`near_limit`]), requests also use the free ends of partly used pages
+//! ([`split_pages`]).
 
 mod aliases;
+mod flushes;
 mod idle;
 mod moves;
 mod near_limit;
+mod progress;
 mod slack;
+mod split_pages;
 mod window;
 
+use std::ops::Range;
+
 use aliases::Aliases;
+use flushes::Flushes;
 use idle::IdlePages;
-use moves::{MoveError, Plan};
+use moves::Plan;
 use near_limit::NearLimit;
+use progress::{Freed, Progress};
 use slack::Slack;
+use split_pages::{Ends, SplitPages};
 
 use super::growth::{self, Attempt, GrowError};
 use super::native::Native;
 use super::page_size::{CachedSizes, DeviceSizes, USUAL_PAGE_BYTES};
+use super::retry::{Miss, Next, Retry};
 use super::{Policy, flush, retry};
-use crate::Purpose;
 use crate::device::{DeviceError, DeviceResult};
 use crate::driver::Driver;
 use crate::heap::{AllocParams, BlockId, Heap, PoolSlot};
+use crate::{SizeClass, Stream};
 
 /// With less memory than this, pages are as small as the device allows.
 const SMALL_DEVICE_BYTES: u64 = 8 << 30;
+/// Each stream and pool has address ranges of its own, each larger than the device. After this many
+/// the new ones start small, or thousands of streams would use up the process's addresses.
+const FULL_SIZE_RANGES: u64 = 32;
+const SMALL_RANGE_PAGES: u64 = 32;
+/// A larger request is not worth mapping anew for the two pages that it could save.
+const LARGEST_SPLITTING_PAGES: u64 = 32;
 
 #[derive(Clone, Debug, Default)]
 pub struct Compact {
     sizes: CachedSizes,
     aliases: Aliases,
+    split_pages: SplitPages,
+    progress: Progress,
     slack: Slack,
+    flushes: Flushes,
     near_limit: NearLimit,
     /// A request was refused although the live blocks left room for it. From then on pages are
     /// small and no slack is taken.
@@ -66,17 +88,20 @@ impl Compact {
         heap.limit.bytes().unwrap_or(u64::MAX).min(total_bytes)
     }
 
-    fn page_bytes(&self, heap: &Heap, sizes: DeviceSizes) -> u64 {
-        let is_small = self.bound_bytes(heap) < SMALL_DEVICE_BYTES
-            && heap.settings.compact_page_bytes.is_none();
-        if self.has_met_pressure || is_small {
+    fn page_bytes(&self, heap: &Heap, sizes: DeviceSizes, class: SizeClass) -> u64 {
+        let is_chosen = heap.settings.compact_page_bytes.is_some();
+        let usual_bytes = self.sizes.largest_page_bytes(&heap.settings);
+        if self.has_met_pressure || (self.bound_bytes(heap) < SMALL_DEVICE_BYTES && !is_chosen) {
             (USUAL_PAGE_BYTES / 2).next_multiple_of(sizes.granularity_bytes)
+        } else if is_chosen || class == SizeClass::Small {
+            usual_bytes
         } else {
-            self.sizes.largest_page_bytes(&heap.settings)
+            self.flushes.page_bytes().max(usual_bytes).next_multiple_of(sizes.granularity_bytes)
         }
     }
 
     /// Makes a free block for the request out of idle pages, and new ones where those run out.
+    /// If the cache has a block, it is taken unless the ends of pages would save a whole page.
     fn make_block(
         &mut self,
         heap: &mut Heap,
@@ -87,22 +112,18 @@ impl Compact {
         if params.rounded_bytes > sizes.total_bytes {
             return Err(DeviceError::OutOfMemory.into());
         }
-        self.aliases.unmap_surplus(heap, driver, params.stream)?;
-        let page_bytes = self.page_bytes(heap, sizes);
-        if heap.has_had_pages_other_than(page_bytes) && params.purpose == Purpose::Ordinary {
-            self.release_other_sizes(heap, driver, page_bytes)?;
-        }
+        self.split_pages.join_free(heap, &mut self.aliases);
+        self.unmap_surplus(heap, driver, params)?;
+        let page_bytes = self.page_bytes(heap, sizes, params.class);
         let mut new_range = None;
-        self.fill_cheapest_window(heap, driver, params, page_bytes, &mut new_range).inspect_err(
-            |_| {
-                new_range.inspect(|&range| heap.release_range_if_unused(range));
-                heap.try_flush_release_queue(driver);
-            },
-        )
+        self.fill_window(heap, driver, params, page_bytes, &mut new_range).inspect_err(|_| {
+            new_range.inspect(|&range| heap.release_range_if_unused(range));
+            heap.try_flush_release_queue(driver);
+        })
     }
 
-    /// Starts again without other streams' pages, or without slack, if either is denied.
-    fn fill_cheapest_window(
+    /// Starts again without a wait, or without slack, if either is denied.
+    fn fill_window(
         &mut self,
         heap: &mut Heap,
         driver: &Driver,
@@ -110,45 +131,160 @@ impl Compact {
         page_bytes: u64,
         new_range: &mut Option<BlockId>,
     ) -> Result<BlockId, GrowError> {
-        let (mut may_wait, mut may_take_slack) = (!heap.pools.is_capturing(), true);
-        let mut may_reclaim = params.pool == PoolSlot::DEFAULT;
+        let (mut may_wait, mut may_take_slack) = (driver.may_wait(), !self.has_met_pressure);
+        let (bound_bytes, hit) =
+            (self.bound_bytes(heap), self.find_free(heap, params, params.pool));
+        let ends = self.ends_for(heap, params, page_bytes, hit);
+        if let (Some(hit), None) = (hit, ends) {
+            return Ok(hit);
+        }
         loop {
-            let idle = IdlePages::find(heap, driver, &self.aliases, params, page_bytes, may_wait);
-            if std::mem::take(&mut may_reclaim) && idle.needs_other_streams(params) {
-                let plan = Plan::reclaim(heap, &self.aliases, params, idle);
-                if let Err(MoveError::Grow(error)) = self.move_pages(heap, driver, params, &plan) {
-                    return Err(error);
+            let idle = self.idle_pages(heap, driver, params, page_bytes, may_wait);
+            self.near_limit.update(heap, idle.movable_bytes(), bound_bytes);
+            let window = match ends {
+                Some(ends) => {
+                    window::lowest_empty(heap, &self.aliases, params, page_bytes, ends.slots())
                 }
-                match self.find_free(heap, params, params.pool) {
-                    Some(id) => return Ok(id),
-                    None => continue,
-                }
-            }
-            let Some(window) = window::cheapest(heap, &self.aliases, params, &idle) else {
+                None => window::cheapest(heap, &self.aliases, params, &idle),
+            };
+            let Some(window) = window else {
                 if new_range.is_some() {
                     return Err(DeviceError::OutOfMemory.into());
                 }
-                *new_range = Some(heap.reserve_range(driver, params, page_bytes)?);
+                *new_range = Some(self.reserve_range(heap, driver, params, page_bytes)?);
                 continue;
             };
-            let bound_bytes = self.bound_bytes(heap);
-            if may_wait {
-                self.near_limit.update(heap, params, &idle, bound_bytes);
-            }
             let slack_bytes = self.slack.allowance(heap, params, idle.size_bytes(), bound_bytes)
-                * u64::from(may_take_slack && !self.has_met_pressure);
-            let plan = Plan::fill(heap, &self.aliases, params, window, idle, slack_bytes);
-            match self.move_pages(heap, driver, params, &plan) {
+                * u64::from(may_take_slack && ends.is_none());
+            let filled = if let Some(ends) = ends {
+                self.fill_between(heap, driver, params, ends, window, idle)
+            } else {
+                let new_bytes = if self.aliases.is_full(heap) { u64::MAX } else { slack_bytes };
+                let plan = Plan::fill(heap, &self.aliases, params, window, idle, new_bytes);
+                self.move_pages(heap, driver, params, &plan)
+            };
+            match filled {
                 Ok(block) => return Ok(block.ok_or(DeviceError::OutOfMemory)?),
-                Err(MoveError::CannotWait) => may_wait = false,
-                Err(MoveError::Grow(GrowError::Device(DeviceError::OutOfMemory)))
+                Err(GrowError::Device(DeviceError::CaptureForbids)) if may_wait => may_wait = false,
+                Err(GrowError::Device(DeviceError::OutOfMemory))
                     if slack_bytes >= page_bytes && !heap.release_queue.has_mappings() =>
                 {
                     may_take_slack = false;
                 }
-                Err(MoveError::Grow(error)) => return Err(error),
+                Err(error) => return Err(error),
             }
         }
+    }
+
+    /// The ends of pages to use, if the job is near its limit and they would save a whole page.
+    fn ends_for(
+        &mut self,
+        heap: &Heap,
+        params: &AllocParams,
+        page_bytes: u64,
+        hit: Option<BlockId>,
+    ) -> Option<Ends> {
+        let pages = params.rounded_bytes.div_ceil(page_bytes);
+        if !self.places(heap, params)
+            || pages > LARGEST_SPLITTING_PAGES
+            || self.aliases.is_too_full_to_split(heap)
+        {
+            return None;
+        }
+        let otherwise = hit.map_or(pages, |id| {
+            let end = heap.blocks[id].address + params.rounded_bytes;
+            heap.whole_pages(id)
+                .map_or(0, |idle| end.min(idle.end).saturating_sub(idle.start).div_ceil(page_bytes))
+        });
+        let (ends, bound_bytes) =
+            (self.split_pages.choose(heap, params, page_bytes)?, self.bound_bytes(heap));
+        let is_worth_it = self.near_limit.is_worth_it(ends.stranded_bytes, bound_bytes);
+        (is_worth_it && ends.whole_pages < otherwise).then_some(ends)
+    }
+
+    fn fill_between(
+        &mut self,
+        heap: &mut Heap,
+        driver: &Driver,
+        params: &AllocParams,
+        ends: Ends,
+        window: Range<u64>,
+        idle: IdlePages,
+    ) -> Result<Option<BlockId>, GrowError> {
+        let page_bytes = idle.page_bytes;
+        let start = window.start + ends.first.map_or(0, |_| page_bytes);
+        let whole = start..start + ends.whole_pages * page_bytes;
+        let mut plan = Plan::fill(heap, &self.aliases, params, whole.clone(), idle, 0);
+        ends.first.inspect(|end| plan.also_map(end.page, window.start));
+        ends.last.inspect(|end| plan.also_map(end.page, whole.end));
+        self.move_pages(heap, driver, params, &plan)?;
+        self.split_pages.split(heap, &ends, &window, page_bytes, params);
+        Ok(heap.block_covering(start - ends.first.map_or(0, |end| end.size_bytes)))
+    }
+
+    /// The pages that the request may take. If they are too few, it first polls for more.
+    fn idle_pages(
+        &mut self,
+        heap: &mut Heap,
+        driver: &Driver,
+        params: &AllocParams,
+        page_bytes: u64,
+        may_wait: bool,
+    ) -> IdlePages {
+        let idle =
+            IdlePages::find(heap, &self.progress, &self.aliases, params, page_bytes, may_wait);
+        if idle.size_bytes() >= params.rounded_bytes + page_bytes || idle.withheld.is_empty() {
+            return idle;
+        }
+        let owners = idle.withheld.iter().map(|run| run.freed.stream).collect();
+        self.progress.poll(heap, driver, &owners, params.stream);
+        if !idle.withheld.iter().any(|run| self.progress.is_finished(run.freed)) {
+            return idle;
+        }
+        IdlePages::find(heap, &self.progress, &self.aliases, params, page_bytes, may_wait)
+    }
+
+    /// Unmaps the finished aliases once there are many. A request that may wait does so if it could
+    /// otherwise move no page.
+    fn unmap_surplus(
+        &mut self,
+        heap: &mut Heap,
+        driver: &Driver,
+        params: &AllocParams,
+    ) -> DeviceResult {
+        if !self.aliases.has_surplus(heap) {
+            return Ok(());
+        }
+        if driver.may_wait() && self.aliases.is_full(heap) {
+            self.progress.wait_for_device(heap, driver)?;
+        }
+        self.unmap_finished(heap, driver, params.stream);
+        growth::make_room(heap, driver, true)
+    }
+
+    fn unmap_finished(&mut self, heap: &mut Heap, driver: &Driver, requesting: Stream) {
+        let mut streams = self.aliases.streams();
+        streams.insert(requesting);
+        self.progress.poll(heap, driver, &streams, requesting);
+        self.aliases.release_where(heap, |freed| self.progress.is_finished(freed));
+    }
+
+    fn reserve_range(
+        &self,
+        heap: &mut Heap,
+        driver: &Driver,
+        params: &AllocParams,
+        page_bytes: u64,
+    ) -> DeviceResult<BlockId> {
+        let total_bytes = self.sizes.0.map_or(0, |sizes| sizes.total_bytes);
+        let ranges = heap.arena_for(params, params.pool).map_or(0, |arena| arena.segment_count);
+        let most_bytes = match heap.range_bytes() / FULL_SIZE_RANGES < total_bytes {
+            true => u64::MAX,
+            false => {
+                ((SMALL_RANGE_PAGES * page_bytes) << ranges.min(20)).max(2 * params.rounded_bytes)
+            }
+        };
+        heap.reserve_range(driver, params, page_bytes, most_bytes)
     }
 
     fn move_pages(
@@ -157,27 +293,26 @@ impl Compact {
         driver: &Driver,
         params: &AllocParams,
         plan: &Plan,
-    ) -> Result<Option<BlockId>, MoveError> {
-        let block = plan.execute(heap, driver, &mut self.aliases, params)?;
+    ) -> Result<Option<BlockId>, GrowError> {
+        let block = plan.execute(heap, driver, &mut self.aliases, &mut self.progress, params)?;
         self.slack.count_remapped(plan.remapped_bytes());
         self.near_limit.measure_available(heap, driver);
         Ok(block)
     }
 
-    /// Idle pages of a size that is no longer used cannot move, so they go back to the driver.
-    fn release_other_sizes(
-        &mut self,
-        heap: &mut Heap,
-        driver: &Driver,
-        page_bytes: u64,
-    ) -> DeviceResult {
-        let is_other =
-            |&id: &BlockId| heap.range_of(id).1 != page_bytes && heap.whole_pages(id).is_some();
-        let others: Vec<_> = idle::free_blocks(heap, page_bytes / 2).filter(is_other).collect();
-        if others.is_empty() || heap.pools.is_capturing() {
-            return Ok(());
+    /// The step after a refusal: other streams' pages, behind a wait.
+    fn allow_waits(&mut self, miss: &mut Miss) -> DeviceResult<Next> {
+        if miss.heap.pools.is_capturing() || is_plain(miss.heap, miss.params) {
+            return Ok(Next::Skip);
         }
-        self.release(heap, driver, &others).and(heap.flush_release_queue(driver))
+        miss.driver.allow_waits();
+        Ok(Next::Grow)
+    }
+
+    fn flush_under_pressure(&mut self, miss: &mut Miss) -> DeviceResult<Next> {
+        let needed_bytes = miss.heap.accounting.active_bytes() + miss.params.rounded_bytes;
+        self.has_met_pressure |= needed_bytes <= self.bound_bytes(miss.heap);
+        retry::flush(self, miss)
     }
 }
 
@@ -195,7 +330,6 @@ impl Policy for Compact {
         self.near_limit.applies_to(heap, params)
     }
 
-    /// A free block that starts where the request touches the fewest pages, if it can have them.
     fn place(
         &mut self,
         heap: &mut Heap,
@@ -209,25 +343,7 @@ impl Policy for Compact {
             return Ok(None);
         }
         heap.limit.resolve(driver)?;
-        self.aliases.unmap_surplus(heap, driver, params.stream)?;
-        let sizes = self.sizes.get(driver)?;
-        let page_bytes = self.page_bytes(heap, sizes);
-        let idle = IdlePages::find(heap, driver, &self.aliases, params, page_bytes, true);
-        self.near_limit.update(heap, params, &idle, self.bound_bytes(heap));
-        let Some((address, window)) = near_limit::best_place(heap, &self.aliases, params, &idle)
-        else {
-            return Ok(None);
-        };
-        let in_the_way: Vec<_> = idle.aliases_in_the_way(&self.aliases, window.clone()).collect();
-        self.aliases.unmap(heap, driver, &in_the_way)?;
-        let plan = Plan::fill(heap, &self.aliases, params, window, idle, 0);
-        match self.move_pages(heap, driver, params, &plan) {
-            Ok(_) => Ok(heap.block_covering(address).map(|id| heap.split_free_at(id, address))),
-            Err(MoveError::Grow(GrowError::Device(error))) if error != DeviceError::OutOfMemory => {
-                Err(error)
-            }
-            Err(_) => Ok(None),
-        }
+        growth::outcome(self.make_block(heap, driver, params), 0).map(Result::ok)
     }
 
     #[inline(always)]
@@ -247,32 +363,61 @@ impl Policy for Compact {
         if is_plain(heap, params) {
             return Native::PLAIN.most_growth_bytes(heap, params);
         }
-        params.rounded_bytes.next_multiple_of(self.sizes.largest_page_bytes(&heap.settings))
+        let usual_bytes = self.sizes.largest_page_bytes(&heap.settings);
+        params.rounded_bytes.next_multiple_of(usual_bytes.max(self.flushes.page_bytes()))
     }
 
-    fn obtain(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt {
-        retry::obtain(self, heap, driver, params, |compact, heap| {
-            let needed_bytes = heap.accounting.active_bytes() + params.rounded_bytes;
-            compact.has_met_pressure |= needed_bytes <= compact.bound_bytes(heap);
-        })
+    fn take_step(&mut self, step: usize, miss: &mut Miss) -> DeviceResult<Option<Next>> {
+        let steps: [Retry<Self>; 5] = [
+            |_, _| Ok(Next::Grow),
+            retry::borrow,
+            Self::allow_waits,
+            retry::wait_for_frees,
+            Self::flush_under_pressure,
+        ];
+        retry::take(&steps, step, self, miss)
     }
 
     fn release(&mut self, heap: &mut Heap, driver: &Driver, free: &[BlockId]) -> DeviceResult {
         // A page's memory returns to the device only once all its aliases are unmapped too.
         heap.release_blocks(driver, free, Heap::release_segment, |heap| {
-            self.aliases.release_all(heap);
-            heap.release_unused_ranges();
+            self.progress.device_is_idle(heap);
+            self.aliases.release_where(heap, |_| true);
         })
+    }
+
+    /// Releases a workspace if that needs no wait. Otherwise its pages stay idle, for any request.
+    fn release_uncached(&mut self, heap: &mut Heap, driver: &Driver, id: BlockId) -> DeviceResult {
+        let freed = Freed { stream: heap.arena_of(id).stream, stamp: heap.blocks[id].stamp };
+        if !driver.any_device().may_have_vanished(freed.stream) {
+            self.unmap_finished(heap, driver, freed.stream);
+        }
+        let is_unused = self.progress.is_finished(freed) && self.aliases.by_address.is_empty();
+        if let Some(pages) = heap.whole_pages(id).filter(|_| is_unused) {
+            heap.unmap_within(id, pages);
+        }
+        Ok(())
     }
 
     fn flush(&mut self, heap: &mut Heap, driver: &Driver) -> DeviceResult {
         self.slack = Slack::default();
-        let released = flush::release_default_pool(self, heap, driver);
+        let peak_bytes = heap.reserved_bytes();
+        let waited = heap.wait_for_pending(driver, self, None);
+        self.split_pages.join_free(heap, &mut self.aliases);
+        let released = waited.and(flush::release_pool(
+            self,
+            heap,
+            driver,
+            PoolSlot::DEFAULT,
+            flush::DEFAULT_ORDER,
+        ));
+        let bound_bytes = self.bound_bytes(heap).min(self.near_limit.available_bytes());
+        self.flushes.note(heap, peak_bytes, bound_bytes);
         released.and(flush::release_retired_pools(self, heap, driver))
     }
 
     fn release_spares(&mut self, heap: &mut Heap) {
-        self.aliases.put_back_events(heap);
+        self.progress.put_back_events(heap);
         heap.release_spare_events();
     }
 
@@ -280,14 +425,17 @@ impl Policy for Compact {
         self.release_spares(heap);
         let is_idle = heap.wait_for_teardown(driver, false);
         if is_idle {
-            self.aliases.release_all(heap);
+            self.split_pages.release_all(heap);
+            self.aliases.release_where(heap, |_| true);
         }
         heap.release_all_segments(is_idle, |_, _| {});
     }
 
     fn check_invariants(&self, heap: &Heap) {
         assert_eq!(heap.backend_segments().next(), None, "compact has only the heap's segments");
-        self.aliases.check_invariants(heap);
+        self.aliases.check_invariants(heap, self.split_pages.count());
+        self.split_pages.check_invariants(heap);
+        self.progress.check_invariants(heap);
         heap.check_invariants(0);
     }
 }

@@ -4,8 +4,9 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::aliases::Aliases;
+use super::aliases::{Alias, Aliases};
 use super::idle::IdlePages;
+use super::progress::Progress;
 use crate::backend::growth::{GrowError, check_limit};
 use crate::device::{DeviceError, DeviceResult, PhysicalHandle};
 use crate::driver::Driver;
@@ -21,22 +22,12 @@ struct Move {
     is_mapped: bool,
 }
 
-pub enum MoveError {
-    /// A stream that would have to wait, or be waited for, is being captured.
-    CannotWait,
-    Grow(GrowError),
-}
-
-impl From<DeviceError> for MoveError {
-    fn from(error: DeviceError) -> Self {
-        Self::Grow(error.into())
-    }
-}
-
 pub struct Plan {
     idle: IdlePages,
     /// By slot.
     moves: Vec<Move>,
+    /// Pages that are mapped at a slot and also stay where they are.
+    second_mappings: Vec<Move>,
 }
 
 impl Plan {
@@ -64,28 +55,11 @@ impl Plan {
         for (step, page) in unfilled.skip((slack_bytes / page_bytes) as usize).zip(spare) {
             step.from = Some(page);
         }
-        Self { idle, moves }
+        Self { idle, moves, second_mappings: Vec::new() }
     }
 
-    /// Takes back all the pages that the request's stream lost to others and that are idle there.
-    /// That maps nothing, and one wait then serves many requests.
-    pub fn reclaim(heap: &Heap, aliases: &Aliases, params: &AllocParams, idle: IdlePages) -> Self {
-        let (mut moves, mut taken, mut base) = (Vec::new(), BTreeSet::new(), None);
-        let arena = heap.arena_for(params, params.pool);
-        for &id in arena.iter().flat_map(|arena| arena.unmapped.values()) {
-            let block = &heap.blocks[id];
-            for (&slot, alias) in aliases.by_address.range(block.address..block.end()) {
-                // All the slots of a plan lie in one segment.
-                if let Some((from, stream)) = idle.locate(alias.handle)
-                    && stream != params.stream
-                    && *base.get_or_insert(heap.range_of(id).0) == heap.range_of(id).0
-                    && taken.insert(from)
-                {
-                    moves.push(Move { slot, from: Some(from), is_mapped: true });
-                }
-            }
-        }
-        Self { idle, moves }
+    pub fn also_map(&mut self, page: u64, slot: u64) {
+        self.second_mappings.push(Move { slot, from: Some(page), is_mapped: false });
     }
 
     /// Returns the free block that the last slot became part of, if the plan has any slots.
@@ -94,13 +68,28 @@ impl Plan {
         heap: &mut Heap,
         driver: &Driver,
         aliases: &mut Aliases,
+        progress: &mut Progress,
         params: &AllocParams,
-    ) -> Result<Option<BlockId>, MoveError> {
+    ) -> Result<Option<BlockId>, GrowError> {
         let new_bytes = self.bytes_where(|step| step.from.is_none());
         if new_bytes > 0 {
-            check_limit(heap, new_bytes).map_err(MoveError::Grow)?;
+            check_limit(heap, new_bytes)?;
+            // With other streams' pages idle, a full device is the usual case and not an OOM. Asking
+            // is quicker than making pages until the driver refuses, and releasing them again.
+            let is_full =
+                || Ok::<_, DeviceError>(driver.device()?.memory_info()?.free_bytes < new_bytes);
+            if !self.idle.withheld.is_empty() && is_full()? {
+                return Err(DeviceError::OutOfMemory.into());
+            }
         }
-        self.wait_for_owners(heap, driver, params)?;
+        let sources = self.moves.iter().filter_map(|step| self.idle.run_at(step.from?));
+        let owners: BTreeSet<_> =
+            sources.filter(|run| run.needs_wait).map(|run| run.freed.stream).collect();
+        match params.pool {
+            _ if owners.is_empty() => {}
+            PoolSlot::DEFAULT => progress.order_after(heap, driver, params.stream, &owners)?,
+            _ => progress.wait_for_device(heap, driver)?,
+        }
         let handles = self.map(heap, driver)?;
         Ok(self.update_heap(heap, aliases, params, handles))
     }
@@ -126,58 +115,23 @@ impl Plan {
         runs
     }
 
-    /// Makes the request's stream wait for the streams that lose pages. A private pool's graph may
-    /// be launched on any stream, so for one of those the host waits.
-    fn wait_for_owners(
-        &self,
-        heap: &mut Heap,
-        driver: &Driver,
-        params: &AllocParams,
-    ) -> Result<(), MoveError> {
-        let is_private = params.pool != PoolSlot::DEFAULT;
-        let sources = self.moves.iter().filter_map(|step| self.idle.run_at(step.from?));
-        let owners: BTreeSet<_> = sources.map(|run| run.stream).collect();
-        for owner in owners.into_iter().filter(|&owner| is_private || owner != params.stream) {
-            let api = driver.device()?;
-            if api.capture_status(params.stream)?.is_some() {
-                return Err(MoveError::CannotWait);
-            }
-            let waited = match api.capture_status(owner) {
-                // An event recorded there would become part of the graph.
-                Ok(Some(_)) => return Err(MoveError::CannotWait),
-                Ok(None) => heap.events.record_after_users(driver, owner).and_then(|event| {
-                    heap.events.put_back(heap.device, event);
-                    match is_private {
-                        true => driver.device()?.synchronize_event(event),
-                        false => driver.device()?.stream_wait_event(params.stream, event),
-                    }
-                }),
-                Err(error) => Err(error),
-            };
-            match waited {
-                // The stream was destroyed, but its work may still run.
-                Err(DeviceError::InvalidHandle) => api.synchronize_device()?,
-                other => other?,
-            }
-        }
-        Ok(())
-    }
-
     /// Returns each move's page, mapped at its slot. A failure undoes the calls that succeeded.
     fn map(&self, heap: &mut Heap, driver: &Driver) -> DeviceResult<Vec<PhysicalHandle>> {
         let size_bytes = self.idle.page_bytes;
         let (mut handles, mut mapped) = (Vec::with_capacity(self.moves.len()), Vec::new());
+        let steps = || self.moves.iter().chain(&self.second_mappings);
         let mut calls = || {
-            for step in &self.moves {
+            for step in steps() {
                 handles.push(match step.from.and_then(|from| heap.pages.get(&from)) {
                     Some(&handle) => handle,
                     None => driver.virtual_memory()?.create_physical(size_bytes)?,
                 });
             }
-            for (step, &handle) in self.moves.iter().zip(&handles).filter(|it| !it.0.is_mapped) {
+            for (step, &handle) in steps().zip(&handles).filter(|it| !it.0.is_mapped) {
                 driver.virtual_memory()?.map(step.slot, size_bytes, handle)?;
                 mapped.push(step.slot);
             }
+            mapped.sort_unstable();
             let grant = |run: Range<u64>| {
                 driver.virtual_memory()?.grant_access(run.start, run.end - run.start)
             };
@@ -208,7 +162,8 @@ impl Plan {
             heap.pages.insert(step.slot, handle);
             if let Some(from) = step.from {
                 heap.pages.remove(&from);
-                aliases.page_moved(from, step.slot, handle, self.idle.page_bytes);
+                let (size_bytes, freed) = (self.idle.page_bytes, self.idle.run_at(from)?.freed);
+                aliases.page_moved(from, step.slot, Alias { handle, size_bytes, freed });
             }
         }
         let sources: BTreeSet<_> = self.moves.iter().filter_map(|step| step.from).collect();

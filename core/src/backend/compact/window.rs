@@ -46,8 +46,31 @@ pub fn cheapest(
     windows.min().map(|(_, start, end)| start..end)
 }
 
+/// The lowest slots that have neither a page nor an alias.
+pub fn lowest_empty(
+    heap: &Heap,
+    aliases: &Aliases,
+    params: &AllocParams,
+    page_bytes: u64,
+    slots: u64,
+) -> Option<Range<u64>> {
+    let unmapped = heap.arena_for(params, params.pool)?.unmapped.values();
+    let fits = |&&id: &&BlockId| {
+        heap.blocks[id].size_bytes >= slots * page_bytes && heap.range_of(id).1 == page_bytes
+    };
+    unmapped.filter(fits).find_map(|&id| {
+        let (mut start, end) = (heap.blocks[id].address, heap.blocks[id].end());
+        let mut taken = aliases.by_address.range(start..end).map(|(&at, _)| at).chain([end]);
+        taken.find_map(|at| {
+            let window = std::mem::replace(&mut start, at + page_bytes)..at;
+            (window.end - window.start >= slots * page_bytes)
+                .then(|| window.start..window.start + slots * page_bytes)
+        })
+    })
+}
+
 /// Each gap that has an unmapped block, with the first of those.
-pub fn unmapped_gaps(heap: &Heap, arena: &Arena) -> impl Iterator<Item = (BlockId, Range<u64>)> {
+fn unmapped_gaps(heap: &Heap, arena: &Arena) -> impl Iterator<Item = (BlockId, Range<u64>)> {
     let (blocks, mut seen_to) = (&heap.blocks, 0);
     arena.unmapped.iter().filter_map(move |(&address, &id)| {
         if address < seen_to {

@@ -8,11 +8,12 @@ use std::collections::BTreeMap;
 
 use super::Policy;
 use super::growth::{self, Attempt, GrowError};
-use super::native::{Native, flush_as_pytorch, obtain_as_pytorch};
-use crate::SizeClass;
+use super::native::{Native, flush_as_pytorch, steps_as_pytorch};
+use super::retry::{self, Miss, Next};
 use crate::device::{self, DeviceResult};
 use crate::driver::Driver;
 use crate::heap::{AllocParams, BlockId, Flags, Heap, Origin, PoolSlot, Resource};
+use crate::{Purpose, SizeClass};
 
 #[derive(Clone, Debug)]
 pub struct DriverPool {
@@ -30,16 +31,6 @@ pub struct DriverPool {
 impl DriverPool {
     pub fn new(native: Native) -> Self {
         Self { native, handle: None, segments: BTreeMap::new(), used_bytes: 0, reserved_bytes: 0 }
-    }
-
-    fn grow_from_pool(
-        &mut self,
-        heap: &mut Heap,
-        driver: &Driver,
-        params: &AllocParams,
-    ) -> Attempt {
-        growth::make_room(heap, driver, false)?;
-        growth::outcome(self.add_segment(heap, driver, params), params.rounded_bytes)
     }
 
     fn add_segment(
@@ -106,24 +97,40 @@ impl Policy for DriverPool {
         self.native.should_split(heap, params, id)
     }
 
+    #[inline]
+    fn count_search(&self, heap: &mut Heap, params: &AllocParams) {
+        self.native.count_search(heap, params);
+    }
+
     fn grow(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt {
-        self.native.grow(heap, driver, params)
+        if (params.pool, params.purpose) != (PoolSlot::DEFAULT, Purpose::Ordinary) {
+            return self.native.grow(heap, driver, params);
+        }
+        let attempt = match driver.device().and_then(|api| api.capture_status(params.stream)) {
+            Ok(Some(_)) => return self.native.grow(heap, driver, params),
+            Ok(None) => {
+                growth::make_room(heap, driver, false)?;
+                self.add_segment(heap, driver, params)
+            }
+            Err(error) => Err(error.into()),
+        };
+        growth::outcome(attempt, params.rounded_bytes)
     }
 
     fn most_growth_bytes(&self, heap: &Heap, params: &AllocParams) -> u64 {
         self.native.most_growth_bytes(heap, params)
     }
 
-    fn obtain(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt {
-        let capture = match params.pool {
-            PoolSlot::DEFAULT => driver.device().and_then(|api| api.capture_status(params.stream)),
-            _ => return obtain_as_pytorch(self, heap, driver, params, Self::grow),
-        };
-        match capture {
-            Ok(None) => obtain_as_pytorch(self, heap, driver, params, Self::grow_from_pool),
-            Ok(Some(_)) => obtain_as_pytorch(self, heap, driver, params, Self::grow),
-            Err(error) => growth::outcome(Err(error.into()), params.rounded_bytes),
+    fn take_step(&mut self, step: usize, miss: &mut Miss) -> DeviceResult<Option<Next>> {
+        retry::take(&steps_as_pytorch(), step, self, miss)
+    }
+
+    /// The driver's pool takes a block back in stream order, so only a workspace needs a wait.
+    fn release_uncached(&mut self, heap: &mut Heap, driver: &Driver, id: BlockId) -> DeviceResult {
+        if !self.segments.contains_key(&heap.blocks[id].address) {
+            driver.allow_waits();
         }
+        self.release(heap, driver, &[id])
     }
 
     fn release(&mut self, heap: &mut Heap, driver: &Driver, free: &[BlockId]) -> DeviceResult {

@@ -13,6 +13,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::growth::{self, Attempt, GrowError};
 use super::native::Native;
 use super::page_size::CachedSizes;
+use super::retry::{Miss, Next, Retry};
 use super::{Policy, flush, retry};
 use crate::device::{DeviceResult, PhysicalHandle};
 use crate::driver::Driver;
@@ -129,8 +130,10 @@ impl Policy for Guard {
         params.rounded_bytes.next_multiple_of(self.sizes.largest_page_bytes(&heap.settings))
     }
 
-    fn obtain(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt {
-        retry::obtain(self, heap, driver, params, |_, _| {})
+    fn take_step(&mut self, step: usize, miss: &mut Miss) -> DeviceResult<Option<Next>> {
+        let steps: [Retry<Self>; 4] =
+            [|_, _| Ok(Next::Grow), retry::borrow, retry::wait_for_frees, retry::flush];
+        retry::take(&steps, step, self, miss)
     }
 
     fn release(&mut self, heap: &mut Heap, driver: &Driver, free: &[BlockId]) -> DeviceResult {
@@ -147,6 +150,7 @@ impl Policy for Guard {
 
     /// Blocks that were freed during a capture are still cached, and go with this one.
     fn release_uncached(&mut self, heap: &mut Heap, driver: &Driver, _id: BlockId) -> DeviceResult {
+        driver.allow_waits();
         flush::release_pool(self, heap, driver, PoolSlot::DEFAULT, flush::PRIVATE_ORDER)
     }
 

@@ -8,7 +8,9 @@ use crate::heap::{AllocParams, BlockId, Heap, State};
 pub fn grow(heap: &mut Heap, driver: &Driver, params: &AllocParams) -> DeviceResult<BlockId> {
     let mut id = match find_room(heap, params) {
         Some(id) => id,
-        None => heap.reserve_range(driver, params, heap.settings.page_bytes(params.class))?,
+        None => {
+            heap.reserve_range(driver, params, heap.settings.page_bytes(params.class), u64::MAX)?
+        }
     };
     if heap.blocks[id].is_whole_segment() && heap.blocks[id].size_bytes < params.rounded_bytes {
         // A new range is larger than the device, so a request that it cannot hold never fits.

@@ -9,7 +9,9 @@ mod release;
 mod search;
 
 use super::growth::{self, Attempt};
+use super::retry::{Miss, Next, Retry};
 use super::{Policy, flush, retry};
+use crate::SizeClass;
 use crate::device::DeviceResult;
 use crate::driver::Driver;
 use crate::heap::{AllocParams, BlockId, Heap, PoolSlot};
@@ -46,6 +48,16 @@ impl Policy for Native {
         search::best_fit(heap, params, pool, self.expands_in(heap, params, pool))
     }
 
+    /// A free block's age is the number of searches of the default large pool since it was freed.
+    /// As in PyTorch, they are counted only while garbage collection is on.
+    #[inline(always)]
+    fn count_search(&self, heap: &mut Heap, params: &AllocParams) {
+        if heap.collection_threshold().is_some() {
+            let counts = params.pool == PoolSlot::DEFAULT && params.class == SizeClass::Large;
+            heap.clock = heap.clock.wrapping_add(counts.into());
+        }
+    }
+
     #[inline(always)]
     fn should_split(&self, heap: &Heap, params: &AllocParams, id: BlockId) -> bool {
         self.expands_in(heap, params, heap.arena_of(id).pool) | search::splits(heap, params, id)
@@ -70,8 +82,8 @@ impl Policy for Native {
         heap.settings.segment_bytes(params.rounded_bytes).max(mapped_bytes)
     }
 
-    fn obtain(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt {
-        obtain_as_pytorch(self, heap, driver, params, Self::grow)
+    fn take_step(&mut self, step: usize, miss: &mut Miss) -> DeviceResult<Option<Next>> {
+        retry::take(&steps_as_pytorch(), step, self, miss)
     }
 
     fn release(&mut self, heap: &mut Heap, driver: &Driver, free: &[BlockId]) -> DeviceResult {
@@ -94,41 +106,45 @@ impl Policy for Native {
 }
 
 /// PyTorch's steps for a request that missed the cache, in its order.
-pub fn obtain_as_pytorch<B: Policy>(
-    backend: &mut B,
-    heap: &mut Heap,
-    driver: &Driver,
-    params: &AllocParams,
-    grow: fn(&mut B, &mut Heap, &Driver, &AllocParams) -> Attempt,
-) -> Attempt {
-    release::collect_garbage(backend, heap, driver)?;
-    let mut growth = grow(backend, heap, driver, params)?;
-    if heap.rules.borrows_before_flushing {
-        growth = retry::or_borrow(growth, backend, heap, params);
-    }
-    if growth.is_err() && release::release_oversize(backend, heap, driver, params)? {
-        growth = grow(backend, heap, driver, params)?;
-    }
-    let mut flushed = Ok(());
-    if growth.is_err() && !heap.pools.has_open_scope() {
-        flushed = backend.flush(heap, driver).and(heap.flush_release_queue(driver));
-        heap.accounting.stats.num_alloc_retries += 1;
-        // PyTorch does not search again, though the flush may have freed a block that fits.
-        growth = grow(backend, heap, driver, params)?;
-    }
-    if !heap.rules.borrows_before_flushing {
-        growth = retry::or_borrow(growth, backend, heap, params);
-    }
-    retry::conclude(growth, flushed.and(heap.flush_release_queue(driver)))
+pub fn steps_as_pytorch<B: Policy>() -> [Retry<B>; 5] {
+    [
+        |backend, miss| {
+            release::collect_garbage(backend, miss.heap, miss.driver).map(|()| Next::Grow)
+        },
+        |backend, miss| match miss.heap.rules.borrows_before_flushing {
+            true => retry::borrow(backend, miss),
+            false => Ok(Next::Skip),
+        },
+        |backend, Miss { heap, driver, params, .. }| {
+            driver.allow_waits();
+            let is_enough = release::release_oversize(backend, heap, driver, params)?;
+            heap.try_flush_release_queue(driver);
+            Ok(if is_enough { Next::Grow } else { Next::Skip })
+        },
+        |backend, Miss { heap, driver, flushed, .. }| {
+            if heap.acts_as_capturing() {
+                return Ok(Next::Skip);
+            }
+            driver.allow_waits();
+            *flushed = backend.flush(heap, driver).and(heap.flush_release_queue(driver));
+            heap.accounting.stats.num_alloc_retries += 1;
+            // PyTorch does not search again, though the flush may have freed a block that fits.
+            Ok(Next::Grow)
+        },
+        |backend, miss| match miss.heap.rules.borrows_before_flushing {
+            true => Ok(Next::Skip),
+            false => retry::borrow(backend, miss),
+        },
+    ]
 }
 
-/// PyTorch leaves the default pool alone while any pool's scope is open.
+/// Before 2.13, PyTorch leaves the default pool alone while any pool's scope is open.
 pub fn flush_as_pytorch(
     backend: &mut impl Policy,
     heap: &mut Heap,
     driver: &Driver,
 ) -> DeviceResult {
-    let released = match heap.pools.has_open_scope() {
+    let released = match heap.acts_as_capturing() {
         true => Ok(()),
         false => flush::release_default_pool(backend, heap, driver),
     };

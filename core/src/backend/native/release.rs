@@ -18,13 +18,14 @@ pub fn collect_garbage(
     let mut idle = heap.free_blocks(PoolSlot::DEFAULT, SizeClass::Large);
     idle.retain(|&id| heap.blocks[id].is_whole_segment());
     loop {
-        let age = |id: BlockId| f64::from(heap.age_clock.wrapping_sub(heap.blocks[id].stamp));
+        let age = |id: BlockId| f64::from(heap.clock.wrapping_sub(heap.blocks[id].stamp));
         let mean_age = idle.iter().map(|&id| age(id)).sum::<f64>() / idle.len() as f64;
         let is_old = |id: &mut BlockId| heap.blocks[*id].is_releasable() && age(*id) >= mean_age;
         let old: Vec<_> = idle.extract_if(.., is_old).collect();
         if old.is_empty() || heap.limit.share_allows(threshold, heap.reserved_bytes()) {
             return Ok(());
         }
+        driver.allow_waits();
         backend.release(heap, driver, &old)?;
     }
 }
