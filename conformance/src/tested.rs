@@ -98,6 +98,11 @@ impl DeviceApi for TestDevice {
         capture_status(stream: Stream) -> DeviceResult<Option<CaptureId>>;
         capture_frontier(stream: Stream) -> DeviceResult<Vec<CaptureNode>>;
         capture_follows(stream: Stream, nodes: &[CaptureNode]) -> DeviceResult<bool>;
+        record_device_event(event: EventHandle) -> DeviceResult<()>;
+        query_stream(stream: Stream) -> DeviceResult<bool>;
+        resolve_stream(stream: Stream) -> Stream;
+        may_have_vanished(stream: Stream) -> bool;
+        has_undeclared_uses() -> bool;
         thread_id() -> ThreadId;
         process_id() -> u64;
         virtual_memory() -> Option<&dyn VirtualMemory>;

@@ -17,6 +17,16 @@ use crate::{CudaDevice, cuda_12, process};
 
 const NOT_READY: DeviceError = DeviceError::Other { code: CUresult::CUDA_ERROR_NOT_READY as i32 };
 
+/// CUDA's other name for the default stream.
+const LEGACY: Stream = Stream(1);
+
+fn is_ready(query: impl FnOnce() -> CUresult) -> DeviceResult<bool> {
+    match call_relaxed(query) {
+        Err(NOT_READY) => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
 impl DeviceApi for CudaDevice {
     fn device_count(&self) -> DeviceResult<u32> {
         Ok(self.gpus.len() as u32)
@@ -81,32 +91,19 @@ impl DeviceApi for CudaDevice {
         call(|| unsafe { sys::cuEventRecord(event.raw(), stream.raw()) })
     }
 
-    fn record_after_users(&self, event: EventHandle, stream: Stream) -> DeviceResult<()> {
-        if !self.has_undeclared_uses {
-            return self.record_event(event, stream);
-        }
-        let object = self.events.get(event.0)?;
+    fn record_device_event(&self, event: EventHandle) -> DeviceResult<()> {
+        let event = self.events.get(event.0)?;
         // SAFETY: the first call writes one handle, and the context and the event are alive.
-        let recorded = relaxed(|| unsafe {
+        relaxed(|| unsafe {
             let context = fetch(|context| sys::cuCtxGetCurrent(context))?;
-            call(|| cuda_12::cuCtxRecordEvent(context, object.raw()))
-        });
-        match recorded {
-            // Before CUDA 12.5 no event can follow a whole context, so the host waits instead.
-            Err(DeviceError::Unsupported) => {
-                self.synchronize_device().and_then(|()| self.record_event(event, stream))
-            }
-            recorded => recorded,
-        }
+            call(|| cuda_12::cuCtxRecordEvent(context, event.raw()))
+        })
     }
 
     fn query_event(&self, event: EventHandle) -> DeviceResult<bool> {
         let event = self.events.get(event.0)?;
         // SAFETY: the event is alive.
-        match call_relaxed(|| unsafe { sys::cuEventQuery(event.raw()) }) {
-            Err(NOT_READY) => Ok(false),
-            other => other.map(|()| true),
-        }
+        is_ready(|| unsafe { sys::cuEventQuery(event.raw()) })
     }
 
     fn synchronize_event(&self, event: EventHandle) -> DeviceResult<()> {
@@ -123,6 +120,12 @@ impl DeviceApi for CudaDevice {
         let (stream, event) = (self.stream(stream)?, self.events.get(event.0)?);
         // SAFETY: both objects are alive.
         call(|| unsafe { sys::cuStreamWaitEvent(stream.raw(), event.raw(), 0) })
+    }
+
+    fn query_stream(&self, stream: Stream) -> DeviceResult<bool> {
+        let stream = self.stream(stream)?;
+        // SAFETY: the stream is alive.
+        is_ready(|| unsafe { sys::cuStreamQuery(stream.raw()) })
     }
 
     fn synchronize_stream(&self, stream: Stream) -> DeviceResult<()> {
@@ -162,8 +165,22 @@ impl DeviceApi for CudaDevice {
         Ok(missing.is_empty())
     }
 
+    #[inline]
+    fn resolve_stream(&self, stream: Stream) -> Stream {
+        match stream {
+            LEGACY => Stream::DEFAULT,
+            Stream::PER_THREAD => Stream::of_thread(process::thread_id().0),
+            _ => stream,
+        }
+    }
+
     fn may_have_vanished(&self, stream: Stream) -> bool {
         lock(&self.borrowed_streams).contains(&stream)
+            || (stream.is_of_a_thread() && stream != self.resolve_stream(Stream::PER_THREAD))
+    }
+
+    fn has_undeclared_uses(&self) -> bool {
+        self.has_undeclared_uses
     }
 
     fn thread_id(&self) -> ThreadId {

@@ -129,7 +129,7 @@ impl CudaDevice {
     }
 
     /// The same driver for callers that, as PyTorch allows, may free a block while another stream
-    /// still uses it unrecorded. See [`record_after_users`](vramsim_core::DeviceApi::record_after_users).
+    /// still uses it unrecorded. See [`has_undeclared_uses`](vramsim_core::DeviceApi::has_undeclared_uses).
     #[must_use]
     pub fn with_undeclared_uses(mut self) -> Self {
         self.has_undeclared_uses = true;

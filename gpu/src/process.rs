@@ -25,7 +25,9 @@ pub(crate) fn watch_for_forks() {
 }
 
 pub(crate) fn thread_id() -> ThreadId {
-    // It has no destructor, so it is still there while other thread-locals are dropped.
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| ThreadId(std::ptr::from_ref(mark).addr() as u64))
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    // It has no destructor, so it is still there while other thread-locals are dropped. An address
+    // would not do: a new thread may get it, while the old one's default stream still runs.
+    thread_local!(static ID: ThreadId = ThreadId(NEXT.fetch_add(1, Relaxed)));
+    ID.with(|id| *id)
 }

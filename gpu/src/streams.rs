@@ -86,11 +86,13 @@ impl CudaDevice {
     }
 
     pub(crate) fn stream(&self, stream: Stream) -> DeviceResult<Arc<Object<CUstream_st>>> {
-        match stream {
-            // SAFETY: the null stream is always valid.
-            Stream::DEFAULT => Ok(Arc::new(unsafe { Object::borrow(null_mut()) })),
-            _ => self.streams.get(stream.0),
-        }
+        let handle = match self.resolve_stream(stream) {
+            Stream::DEFAULT => Stream::DEFAULT,
+            own if own == self.resolve_stream(Stream::PER_THREAD) => Stream::PER_THREAD,
+            _ => return self.streams.get(stream.0),
+        };
+        // SAFETY: these two are constants of the driver, and always valid.
+        Ok(Arc::new(unsafe { Object::borrow(std::ptr::without_provenance_mut(handle.0 as usize)) }))
     }
 }
 

@@ -17,6 +17,7 @@ use crate::streams::in_context_of;
 
 impl CudaDevice {
     pub(crate) fn hold_key(&self, stream: Stream) -> DeviceResult<Key> {
+        let stream = self.resolve_stream(stream);
         match (stream, self.current_device()?) {
             (Stream::DEFAULT, CurrentDevice::Device(device)) => Ok(device.0.into()),
             (Stream::DEFAULT, _) => Err(DeviceError::NoCurrentDevice),
@@ -47,6 +48,8 @@ impl CudaDevice {
 }
 
 impl Workbench for CudaDevice {
+    fn note_fork(&self) {}
+
     fn create_stream(&self) -> DeviceResult<Stream> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the call writes a new stream.

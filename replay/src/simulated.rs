@@ -100,7 +100,9 @@ impl Simulation {
         // Other back ends queue work on the program's own streams, whose pace was not recorded.
         let uses_streams = settings.backend() != Backend::Native;
         let progress = if uses_streams { Progress::Immediate } else { Progress::Manual };
-        let sim = builder.progress(progress).devices([total_bytes, 0]).build();
+        // A recording is of PyTorch, whose programs need not declare every use.
+        let sim =
+            builder.undeclared_uses(true).progress(progress).devices([total_bytes, 0]).build();
         sim.set_current_device(CurrentDevice::Device(WORK_DEVICE))?;
         let allocator = Allocator::new(sim.clone(), settings)?;
         let streams = SimStreams { sim, total_bytes, uses_streams, finished: BTreeSet::new() };

@@ -11,7 +11,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use memory::Memory;
 use vramsim_core::device::{
-    CaptureId, CurrentDevice, DeviceError, DeviceResult, EventHandle, MemoryInfo, ThreadId,
+    CaptureId, CaptureNode, CurrentDevice, DeviceError, DeviceResult, EventHandle, MemoryInfo,
+    StreamOrderedPools, ThreadId, VirtualMemory,
 };
 use vramsim_core::{DeviceApi, DeviceId, Stream};
 
@@ -138,6 +139,10 @@ impl DeviceApi for HostDevice {
         self.answer(())
     }
 
+    fn record_device_event(&self, _: EventHandle) -> DeviceResult<()> {
+        self.call_on_current(|_| Ok(()))
+    }
+
     fn query_event(&self, _: EventHandle) -> DeviceResult<bool> {
         self.answer(true)
     }
@@ -154,6 +159,10 @@ impl DeviceApi for HostDevice {
         self.answer(())
     }
 
+    fn query_stream(&self, _: Stream) -> DeviceResult<bool> {
+        self.answer(true)
+    }
+
     fn synchronize_stream(&self, _: Stream) -> DeviceResult<()> {
         self.answer(())
     }
@@ -164,6 +173,34 @@ impl DeviceApi for HostDevice {
 
     fn capture_status(&self, _: Stream) -> DeviceResult<Option<CaptureId>> {
         self.answer(None)
+    }
+
+    fn capture_frontier(&self, _: Stream) -> DeviceResult<Vec<CaptureNode>> {
+        Err(DeviceError::Unsupported)
+    }
+
+    fn capture_follows(&self, _: Stream, _: &[CaptureNode]) -> DeviceResult<bool> {
+        Err(DeviceError::Unsupported)
+    }
+
+    fn resolve_stream(&self, stream: Stream) -> Stream {
+        stream
+    }
+
+    fn may_have_vanished(&self, _: Stream) -> bool {
+        false
+    }
+
+    fn has_undeclared_uses(&self) -> bool {
+        false
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        None
+    }
+
+    fn stream_ordered_pools(&self) -> Option<&dyn StreamOrderedPools> {
+        None
     }
 
     fn thread_id(&self) -> ThreadId {

@@ -79,26 +79,4 @@ inline Filter to_filter(std::function<bool(cudaStream_t)> filter) {
           }};
 }
 
-inline Source to_source(std::shared_ptr<theirs::CUDAAllocator> allocator) {
-  using Shared = decltype(allocator);
-  return {allocator ? new Shared(std::move(allocator)) : nullptr,
-          [](void* state) noexcept { delete static_cast<Shared*>(state); },
-          [](void* state, uint64_t size_bytes) noexcept -> uint64_t {
-            try {
-              const Shared& source = *static_cast<Shared*>(state);
-              return reinterpret_cast<uint64_t>(source->raw_alloc(size_bytes));
-            } catch (...) {
-              return 0;
-            }
-          },
-          [](void* state, uint64_t address) noexcept {
-            try {
-              (*static_cast<Shared*>(state))->raw_delete(reinterpret_cast<void*>(address));
-              return true;
-            } catch (...) {
-              return false;
-            }
-          }};
-}
-
 }  // namespace vramsim

@@ -6,6 +6,7 @@
 #include <deque>
 #include <mutex>
 #include <unordered_map>
+#include <utility>
 
 #include "convert.h"
 
@@ -55,9 +56,34 @@ class DeviceHistory {
   template <typename Call>
   Failure* around(const Stack& stack, Call call) {
     const std::lock_guard lock(mutex_);
+    const Caller caller{this, &stack};
+    caller_ = &caller;
     Outcome failure(call());
+    caller_ = nullptr;
     take_events(stack);
     return failure.release();
+  }
+
+  // Calls a pool's own allocator, which can wait for the GIL, without the lock that this thread
+  // holds. Returns false if it throws.
+  template <typename Call>
+  static bool unlocked(Call call) noexcept {
+    const Caller* caller = std::exchange(caller_, nullptr);
+    const auto succeeds = [](auto function) {
+      try {
+        return function(), true;
+      } catch (...) {
+        return false;
+      }
+    };
+    if (caller) {
+      succeeds([&] { caller->history->take_events(*caller->stack); });
+      caller->history->mutex_.unlock();
+    }
+    const bool has_succeeded = succeeds(call);
+    if (caller) caller->history->mutex_.lock();
+    caller_ = caller;
+    return has_succeeded;
   }
 
   void configure(const HistoryOptions& options, bool clears) {
@@ -99,6 +125,13 @@ class DeviceHistory {
 
  private:
   using Stacks = std::unordered_map<uint64_t, Stack>;
+
+  // The call to `around` that this thread is in.
+  struct Caller {
+    DeviceHistory* history;
+    const Stack* stack;
+  };
+  static inline thread_local const Caller* caller_ = nullptr;
 
   static Stack find(const Stacks& stacks, uint64_t address) {
     const auto found = stacks.find(address);
@@ -164,6 +197,23 @@ class DeviceHistory {
   std::vector<theirs::AllocatorTraceTracker> trackers_;
 };
 
+// The allocator that a MemPool was given.
+inline Source to_source(std::shared_ptr<theirs::CUDAAllocator> allocator) {
+  using Shared = decltype(allocator);
+  return {allocator ? new Shared(std::move(allocator)) : nullptr,
+          [](void* state) noexcept { delete static_cast<Shared*>(state); },
+          [](void* state, uint64_t size_bytes) noexcept {
+            const Shared& source = *static_cast<Shared*>(state);
+            void* address = nullptr;
+            DeviceHistory::unlocked([&] { address = source->raw_alloc(size_bytes); });
+            return reinterpret_cast<uint64_t>(address);
+          },
+          [](void* state, uint64_t address) noexcept {
+            const Shared& source = *static_cast<Shared*>(state);
+            return DeviceHistory::unlocked([&] { source->raw_delete(reinterpret_cast<void*>(address)); });
+          }};
+}
+
 class History {
  public:
   void start(int device_count) {
@@ -175,8 +225,8 @@ class History {
   // Whether calls must go through `around`.
   bool is_watching() const { return C10_UNLIKELY(is_enabled_ || has_trackers_) && may_lock(); }
 
-  // After a fork, and inside a pool's own allocator, the locks may never be released.
-  static bool may_lock() { return !vramsim_has_forked() && !vramsim_is_reentered(); }
+  // After a fork the locks may never be released.
+  static bool may_lock() { return !vramsim_has_forked(); }
 
   // Makes a call about one device. Its events get a stack if the options reach `level`.
   template <typename Call>
@@ -197,8 +247,7 @@ class History {
   }
 
   void configure(HistoryOptions options, theirs::CreateContextFn gatherer, bool clears) {
-    TORCH_CHECK(may_lock(), "the memory history cannot be changed in a forked process, or by a "
-                            "MemPool's allocator");
+    TORCH_CHECK(may_lock(), "the memory history cannot be changed in a forked process");
     options.max_entries = std::max<size_t>(options.max_entries, 1);
     if (!options.is_enabled || !gatherer) options.stacks = RecordContext::NEVER;
     if (gatherer) gatherer_ = gatherer;

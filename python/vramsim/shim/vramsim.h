@@ -97,7 +97,6 @@ extern "C" {
 Failure* vramsim_start(const char* conf, uint16_t torch_major, uint16_t torch_minor,
                        Visitor<Text> warnings) noexcept;
 bool vramsim_has_forked() noexcept;
-bool vramsim_is_reentered() noexcept;
 void vramsim_drop_failure(Failure*) noexcept;
 
 Failure* vramsim_allocate(uint64_t size_bytes, Stream, Block*) noexcept;

@@ -32,6 +32,7 @@ pub(super) enum Seen {
     EventMade(EventHandle),
     EventState(EventHandle, bool),
     EventGone(EventHandle),
+    RecordedForDevice(EventHandle),
     DeviceIdle,
     StreamMade(Stream),
     // The rest happen on a stream.
@@ -86,6 +87,7 @@ impl Checker {
                 self.order.forget(event);
                 self.memory.tokens.remove(&Token::Event(event));
             }
+            Seen::RecordedForDevice(event) => self.order.record_for_device(event, device),
             DeviceIdle => self.order.finish_device(device),
             Seen::StreamMade(stream) => drop(self.order.add_queue(device.stream(stream))),
             Seen::RangeMade(address) => self.keep(Token::Addresses(address), device),

@@ -164,6 +164,13 @@ impl Order {
         self.events.insert(event, Marker { clock, capture: *capture });
     }
 
+    pub fn record_for_device(&mut self, event: EventHandle, device: DeviceId) {
+        let mut clock = Clock::default();
+        let queues = self.queues.iter().filter(|queue| queue.stream.device == device);
+        queues.for_each(|queue| clock.join(&queue.queued));
+        self.events.insert(event, Marker { clock, capture: None });
+    }
+
     pub fn forget(&mut self, event: EventHandle) {
         self.events.remove(&event);
     }

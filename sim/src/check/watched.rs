@@ -108,6 +108,11 @@ impl DeviceApi for Watched {
         self.show_on(Some(Call::RecordEvent), stream, result, |()| Seen::Recorded(event))
     }
 
+    fn record_device_event(&self, event: EventHandle) -> DeviceResult<()> {
+        let result = self.device.record_device_event(event);
+        self.show(Call::RecordDeviceEvent, result, |()| Seen::RecordedForDevice(event))
+    }
+
     fn query_event(&self, event: EventHandle) -> DeviceResult<bool> {
         let result = self.device.query_event(event);
         self.show(Call::QueryEvent, result, |&is_finished| Seen::EventState(event, is_finished))
@@ -125,6 +130,11 @@ impl DeviceApi for Watched {
     fn stream_wait_event(&self, stream: Stream, event: EventHandle) -> DeviceResult<()> {
         let result = self.device.stream_wait_event(stream, event);
         self.show_on(Some(Call::StreamWaitEvent), stream, result, |()| Seen::Waits(event))
+    }
+
+    fn query_stream(&self, stream: Stream) -> DeviceResult<bool> {
+        let seen = |&is_idle: &bool| if is_idle { Seen::StreamIdle } else { Seen::Nothing };
+        self.show_on(Some(Call::QueryStream), stream, self.device.query_stream(stream), seen)
     }
 
     fn synchronize_stream(&self, stream: Stream) -> DeviceResult<()> {
@@ -151,6 +161,14 @@ impl DeviceApi for Watched {
     fn capture_follows(&self, stream: Stream, nodes: &[CaptureNode]) -> DeviceResult<bool> {
         let result = self.device.capture_follows(stream, nodes);
         self.show_on(Some(Call::CaptureFollows), stream, result, |_| Seen::Nothing)
+    }
+
+    fn resolve_stream(&self, stream: Stream) -> Stream {
+        self.device.resolve_stream(stream)
+    }
+
+    fn has_undeclared_uses(&self) -> bool {
+        self.device.has_undeclared_uses()
     }
 
     fn may_have_vanished(&self, stream: Stream) -> bool {
@@ -250,6 +268,10 @@ impl StreamOrderedPools for Watched {
 }
 
 impl Workbench for Watched {
+    fn note_fork(&self) {
+        self.device.note_fork();
+    }
+
     fn create_stream(&self) -> DeviceResult<Stream> {
         let result = self.device.create_stream();
         self.checker().see_call(None, None, result.as_ref().map(|&new| Seen::StreamMade(new)));

@@ -80,6 +80,11 @@ impl DeviceApi for SimDevice {
         self.call(Call::RecordEvent)?.record_event(event, stream)
     }
 
+    fn record_device_event(&self, event: EventHandle) -> DeviceResult<()> {
+        self.shared.features.device_events.then_some(()).ok_or(DeviceError::Unsupported)?;
+        self.call(Call::RecordDeviceEvent)?.record_device_event(event)
+    }
+
     fn query_event(&self, event: EventHandle) -> DeviceResult<bool> {
         self.call(Call::QueryEvent)?.query_event(event)
     }
@@ -94,6 +99,10 @@ impl DeviceApi for SimDevice {
 
     fn stream_wait_event(&self, stream: Stream, event: EventHandle) -> DeviceResult<()> {
         self.call(Call::StreamWaitEvent)?.stream_wait_event(stream, event)
+    }
+
+    fn query_stream(&self, stream: Stream) -> DeviceResult<bool> {
+        self.call(Call::QueryStream)?.query_stream(stream)
     }
 
     fn synchronize_stream(&self, stream: Stream) -> DeviceResult<()> {
@@ -116,8 +125,23 @@ impl DeviceApi for SimDevice {
         self.call(Call::CaptureFollows)?.capture_follows(stream, nodes)
     }
 
+    fn resolve_stream(&self, stream: Stream) -> Stream {
+        match stream {
+            // A recording may have this handle for a stream like any other.
+            Stream::PER_THREAD if !self.world().has_adopted(stream) => {
+                Stream::of_thread(self.thread_id().0)
+            }
+            _ => stream,
+        }
+    }
+
     fn may_have_vanished(&self, stream: Stream) -> bool {
         self.world().borrowed_streams.contains(&stream)
+            || (stream.is_of_a_thread() && stream != Stream::of_thread(self.thread_id().0))
+    }
+
+    fn has_undeclared_uses(&self) -> bool {
+        self.shared.features.undeclared_uses
     }
 
     fn thread_id(&self) -> ThreadId {

@@ -14,6 +14,8 @@ pub(super) struct Features {
     pub virtual_memory: bool,
     pub driver_pools: bool,
     pub os_threads: bool,
+    pub undeclared_uses: bool,
+    pub device_events: bool,
 }
 
 /// Builds a [`SimDevice`].
@@ -39,7 +41,13 @@ impl Default for SimDeviceBuilder {
             seed: 0,
             progress: Progress::Manual,
             vary_addresses: false,
-            features: Features { virtual_memory: true, driver_pools: true, os_threads: false },
+            features: Features {
+                virtual_memory: true,
+                driver_pools: true,
+                os_threads: false,
+                undeclared_uses: false,
+                device_events: true,
+            },
         }
     }
 }
@@ -84,6 +92,19 @@ impl SimDeviceBuilder {
     /// Whether the driver has stream-ordered pools.
     pub fn driver_pools(mut self, present: bool) -> Self {
         self.features.driver_pools = present;
+        self
+    }
+
+    /// Whether the driver can record an event for a whole device, as CUDA can from 12.5 on.
+    pub fn device_events(mut self, present: bool) -> Self {
+        self.features.device_events = present;
+        self
+    }
+
+    /// Whether the program [may use a block on an unrecorded stream](vramsim_core::DeviceApi::has_undeclared_uses),
+    /// as PyTorch's may.
+    pub fn undeclared_uses(mut self, possible: bool) -> Self {
+        self.features.undeclared_uses = possible;
         self
     }
 

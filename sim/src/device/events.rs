@@ -15,8 +15,8 @@ pub(super) struct Event {
 /// Where an event was last recorded.
 #[derive(Clone)]
 enum Record {
-    Never,
-    Queued(Mark),
+    /// After all of these, which are none for an event that was never recorded.
+    Queued(Vec<Mark>),
     Captured(CaptureId, Vec<CaptureNode>),
 }
 
@@ -24,7 +24,7 @@ impl World {
     pub fn create_event(&mut self) -> DeviceResult<EventHandle> {
         let device = self.active_device()?;
         let handle = EventHandle(self.new_id());
-        self.events.insert(handle, Event { device, record: Record::Never });
+        self.events.insert(handle, Event { device, record: Record::Queued(Vec::new()) });
         Ok(handle)
     }
 
@@ -41,31 +41,44 @@ impl World {
         }
         let record = match self.streams.capture_of(key) {
             Some(capture) => Record::Captured(capture, self.frontier_of(key)?.to_vec()),
-            None => Record::Queued(self.streams.end(key)),
+            None => Record::Queued(vec![self.streams.end(key)]),
         };
         self.events.insert(handle, Event { device: key.device, record });
         Ok(())
     }
 
+    pub fn record_device_event(&mut self, handle: EventHandle) -> DeviceResult<()> {
+        let device = self.active_device()?;
+        if self.event(handle)?.device != device {
+            return Err(DeviceError::InvalidHandle);
+        }
+        self.forbid_captures_on(device)?;
+        let busy = self.streams.busy().iter().filter(|key| key.device == device);
+        let record = Record::Queued(busy.map(|&key| self.streams.end(key)).collect());
+        self.events.insert(handle, Event { device, record });
+        Ok(())
+    }
+
     pub fn query_event(&mut self, handle: EventHandle) -> DeviceResult<bool> {
-        Ok(self.mark_for_host(handle)?.is_none_or(|mark| self.streams.has_passed(mark)))
+        Ok(self.marks_for_host(handle)?.into_iter().all(|mark| self.streams.has_passed(mark)))
     }
 
     pub fn synchronize_event(&mut self, handle: EventHandle) -> DeviceResult<()> {
-        let Some(mark) = self.mark_for_host(handle)? else { return Ok(()) };
-        self.run_until(mark);
-        self.usable(mark.stream.device).map(drop)
+        self.marks_for_host(handle)?.into_iter().for_each(|mark| self.run_until(mark));
+        self.event(handle).map(drop)
     }
 
     pub fn stream_wait_event(&mut self, stream: Stream, handle: EventHandle) -> DeviceResult<()> {
         let key = self.resolve(stream)?;
         match self.event(handle)?.record.clone() {
-            Record::Never => Ok(()),
-            Record::Queued(mark) => {
+            Record::Queued(marks) if marks.is_empty() => Ok(()),
+            Record::Queued(marks) => {
                 // A graph cannot depend on work outside it.
                 self.forbid_in_capture(key)?;
-                if !self.streams.has_passed(mark) {
-                    self.streams.push(key, Work::Wait(mark));
+                for mark in marks {
+                    if !self.streams.has_passed(mark) {
+                        self.streams.push(key, Work::Wait(mark));
+                    }
                 }
                 Ok(())
             }
@@ -80,10 +93,9 @@ impl World {
     }
 
     /// The work that the host would wait for. A captured event stands for none that will run.
-    fn mark_for_host(&mut self, handle: EventHandle) -> DeviceResult<Option<Mark>> {
+    fn marks_for_host(&mut self, handle: EventHandle) -> DeviceResult<Vec<Mark>> {
         match self.event(handle)?.record {
-            Record::Never => Ok(None),
-            Record::Queued(mark) => Ok(Some(mark)),
+            Record::Queued(ref marks) => Ok(marks.clone()),
             Record::Captured(capture, _) => Err(self.spoil(capture)),
         }
     }

@@ -39,6 +39,8 @@ named_enum! {
         FreeAsync "free_async",
         TrimPool "trim_pool",
         PoolUsage "pool_usage",
+        RecordDeviceEvent "record_device_event",
+        QueryStream "query_stream",
     }
 }
 

@@ -64,6 +64,12 @@ impl World {
         }
     }
 
+    pub fn query_stream(&mut self, stream: Stream) -> DeviceResult<bool> {
+        let key = self.resolve(stream)?;
+        self.forbid_in_capture(key)?;
+        Ok(self.streams.has_passed(self.streams.end(key)))
+    }
+
     pub fn synchronize_stream(&mut self, stream: Stream) -> DeviceResult<()> {
         let key = self.resolve(stream)?;
         self.forbid_in_capture(key)?;

@@ -102,9 +102,7 @@ impl Streams {
     }
 
     pub fn set_capture(&mut self, key: StreamKey, capture: Option<CaptureId>) {
-        if let Some(queue) = self.queues.get_mut(&key) {
-            queue.capture = capture;
-        }
+        self.queues.entry(key).or_default().capture = capture;
     }
 
     /// The point after the work queued so far.
@@ -189,6 +187,10 @@ impl World {
 
     /// Two devices can adopt one handle, so the current device's stream is preferred.
     pub fn find_stream(&self, stream: Stream) -> DeviceResult<StreamKey> {
+        let own = Stream::of_thread(self.caller.0);
+        if stream == own || (stream == Stream::PER_THREAD && !self.has_adopted(stream)) {
+            return self.chosen_device().map(|device| StreamKey { serial: own.0, device });
+        }
         let on = |device: DeviceId| self.streams.key_of(device.stream(stream)).ok();
         let on_current = match self.current {
             CurrentDevice::Device(device) => on(device),
@@ -198,6 +200,11 @@ impl World {
         on_current
             .or_else(|| (0..).map(DeviceId).take(self.gpus.len()).find_map(on))
             .ok_or(DeviceError::InvalidHandle)
+    }
+
+    pub fn has_adopted(&self, stream: Stream) -> bool {
+        let mut devices = (0..).map(DeviceId).take(self.gpus.len());
+        devices.any(|device| self.streams.key_of(device.stream(stream)).is_ok())
     }
 
     pub fn create_stream(&mut self) -> DeviceResult<Stream> {
@@ -227,7 +234,7 @@ impl World {
     }
 
     pub fn destroy_stream(&mut self, stream: Stream) -> DeviceResult<()> {
-        if stream == Stream::DEFAULT {
+        if stream == Stream::DEFAULT || stream == Stream::PER_THREAD || stream.is_of_a_thread() {
             return Err(DeviceError::InvalidHandle);
         }
         let key = self.resolve(stream)?;

@@ -89,7 +89,7 @@ pub(super) struct World {
     pub graphs: FxHashMap<GraphHandle, Graph>,
     /// The current device of `caller`.
     pub current: CurrentDevice,
-    caller: ThreadId,
+    pub caller: ThreadId,
     /// The current devices of the other threads that have one.
     parked: FxHashMap<ThreadId, CurrentDevice>,
     context_bytes: u64,

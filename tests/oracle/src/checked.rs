@@ -6,10 +6,10 @@ use anyhow::{Result, bail};
 use vramsim_core::device::DeviceError;
 use vramsim_core::{Allocator, DeviceId, Error, Refusal, Request, Settings, SettingsError};
 use vramsim_sim::SimDevice;
-use vramsim_sim::{Rule, Watched};
 use vramsim_sim::run::{Verdict, run_on};
 use vramsim_sim::scenario::Scenario;
 use vramsim_sim::subject::{Command, Reply, Subject};
+use vramsim_sim::{Rule, Watched};
 
 use crate::differential::{Difference, gist};
 use crate::programs::{BACKEND, total_bytes};

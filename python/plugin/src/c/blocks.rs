@@ -3,7 +3,7 @@
 use vramsim_core::{Allocation, DeviceId};
 
 use super::streams::TorchStream;
-use super::{Outcome, Pool, reentry, with_plugin};
+use super::{Outcome, Pool, with_plugin};
 
 #[repr(C)]
 struct Block {
@@ -36,10 +36,6 @@ unsafe extern "C" fn vramsim_allocate(
 
 #[unsafe(no_mangle)]
 extern "C" fn vramsim_free(address: u64) -> Outcome {
-    if reentry::vramsim_is_reentered() {
-        reentry::put_off_free(address);
-        return None;
-    }
     with_plugin(|plugin| plugin.free(address))
 }
 

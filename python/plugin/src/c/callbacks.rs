@@ -5,8 +5,6 @@ use std::ffi::c_void;
 use vramsim_core::device::{DeviceError, DeviceResult};
 use vramsim_core::{DeviceId, SegmentSource, Stream};
 
-use super::reentry::inside_source;
-
 /// Takes each item of a list, which lasts only for the call.
 #[repr(C)]
 pub(super) struct Visitor<T> {
@@ -69,12 +67,12 @@ impl Source {
 
 impl SegmentSource for Source {
     fn allocate(&self, _: DeviceId, size_bytes: u64) -> DeviceResult<u64> {
-        let address = inside_source(|| (self.allocate)(self.object.state, size_bytes));
+        let address = (self.allocate)(self.object.state, size_bytes);
         if address == 0 { Err(DeviceError::OutOfMemory) } else { Ok(address) }
     }
 
     fn free(&self, _: DeviceId, address: u64, _: u64) -> DeviceResult<()> {
-        if inside_source(|| (self.free)(self.object.state, address)) {
+        if (self.free)(self.object.state, address) {
             Ok(())
         } else {
             Err(DeviceError::InvalidValue)

@@ -9,7 +9,6 @@ mod callbacks;
 mod failure;
 mod pools;
 mod readings;
-mod reentry;
 mod streams;
 
 use std::ffi::{CStr, c_char};
@@ -38,17 +37,7 @@ fn with_plugin(call: impl FnOnce(&Plugin) -> Result<(), Error>) -> Outcome {
         if vramsim_has_forked() {
             return Err(fail(Error::Forked));
         }
-        if reentry::vramsim_is_reentered() {
-            let message =
-                "a MemPool's allocator may free tensors, but not call vramsim's otherwise";
-            return Err(Failure::new(Kind::Other, message));
-        }
-        let result = call(plugin).map_err(fail);
-        while let Some(address) = reentry::next_put_off_free() {
-            // Its caller is gone, and a destructor could not have reported a failure either.
-            let _ = plugin.free(address);
-        }
-        result
+        call(plugin).map_err(fail)
     })
 }
 

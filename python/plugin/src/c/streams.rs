@@ -31,7 +31,8 @@ impl TorchStream {
     pub unsafe fn introduce(self, driver: &CudaDevice) -> DeviceStream {
         let raw = std::ptr::with_exposed_provenance_mut(self.handle as usize);
         match (self.handle, self.is_external) {
-            (0, _) => {}
+            // The default streams, which the driver always knows.
+            (0..=2, _) => {}
             // SAFETY: the caller answers for it now, and PyTorch's rule for `record_stream` later.
             (_, true) => _ = unsafe { driver.borrow_stream(raw) },
             // SAFETY: the caller promises that it is never destroyed.

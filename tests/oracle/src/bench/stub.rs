@@ -3,7 +3,8 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use vramsim_core::device::{
-    CaptureId, CurrentDevice, DeviceError, DeviceResult, EventHandle, MemoryInfo, ThreadId,
+    CaptureId, CaptureNode, CurrentDevice, DeviceError, DeviceResult, EventHandle, MemoryInfo,
+    StreamOrderedPools, ThreadId, VirtualMemory,
 };
 use vramsim_core::{DeviceApi, DeviceId, Stream};
 
@@ -37,8 +38,20 @@ impl DeviceApi for Stub {
         fn synchronize_stream(Stream) -> DeviceResult<()> = Ok(());
         fn synchronize_device() -> DeviceResult<()> = Ok(());
         fn capture_status(Stream) -> DeviceResult<Option<CaptureId>> = Ok(None);
+        fn record_device_event(EventHandle) -> DeviceResult<()> = Err(DeviceError::Unsupported);
+        fn query_stream(Stream) -> DeviceResult<bool> = Ok(true);
+        fn capture_frontier(Stream) -> DeviceResult<Vec<CaptureNode>> = Err(DeviceError::Unsupported);
+        fn capture_follows(Stream, &[CaptureNode]) -> DeviceResult<bool> = Err(DeviceError::Unsupported);
+        fn may_have_vanished(Stream) -> bool = false;
+        fn has_undeclared_uses() -> bool = true;
+        fn virtual_memory() -> Option<&dyn VirtualMemory> = None;
+        fn stream_ordered_pools() -> Option<&dyn StreamOrderedPools> = None;
         fn thread_id() -> ThreadId = ThreadId(0);
         fn process_id() -> u64 = 0;
+    }
+
+    fn resolve_stream(&self, stream: Stream) -> Stream {
+        stream
     }
 
     fn memory_info(&self) -> DeviceResult<MemoryInfo> {

@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use vramsim_core::device::{
     Access, CaptureId, CaptureNode, CurrentDevice, DeviceError, DeviceResult, EventHandle,
-    GraphHandle, MemoryInfo, PhysicalHandle, ThreadId, VirtualMemory, Workbench,
+    GraphHandle, MemoryInfo, PhysicalHandle, StreamOrderedPools, ThreadId, VirtualMemory,
+    Workbench,
 };
 use vramsim_core::{DeviceApi, Stream};
 use vramsim_sim::SimDevice;
@@ -115,8 +116,17 @@ impl DeviceApi for Ours {
         fn capture_status(stream: Stream) -> DeviceResult<Option<CaptureId>>;
         fn capture_frontier(stream: Stream) -> DeviceResult<Vec<CaptureNode>>;
         fn capture_follows(stream: Stream, nodes: &[CaptureNode]) -> DeviceResult<bool>;
+        fn record_device_event(event: EventHandle) -> DeviceResult<()>;
+        fn query_stream(stream: Stream) -> DeviceResult<bool>;
+        fn resolve_stream(stream: Stream) -> Stream;
+        fn may_have_vanished(stream: Stream) -> bool;
+        fn has_undeclared_uses() -> bool;
         fn thread_id() -> ThreadId;
         fn process_id() -> u64;
+    }
+
+    fn stream_ordered_pools(&self) -> Option<&dyn StreamOrderedPools> {
+        None
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
@@ -154,6 +164,7 @@ impl Workbench for Ours {
         fn end_capture(stream: Stream) -> DeviceResult<GraphHandle>;
         fn launch_graph(graph: GraphHandle, stream: Stream) -> DeviceResult<()>;
         fn destroy_graph(graph: GraphHandle) -> DeviceResult<()>;
+        fn note_fork() -> ();
     }
 }
 
@@ -190,6 +201,12 @@ impl DeviceApi for Theirs {
         fn query_event(event: EventHandle) -> DeviceResult<bool>;
         fn destroy_event(event: EventHandle) -> DeviceResult<()>;
         fn capture_frontier(stream: Stream) -> DeviceResult<Vec<CaptureNode>>;
+        fn capture_follows(stream: Stream, nodes: &[CaptureNode]) -> DeviceResult<bool>;
+        fn record_device_event(event: EventHandle) -> DeviceResult<()>;
+        fn query_stream(stream: Stream) -> DeviceResult<bool>;
+        fn resolve_stream(stream: Stream) -> Stream;
+        fn may_have_vanished(stream: Stream) -> bool;
+        fn has_undeclared_uses() -> bool;
         fn thread_id() -> ThreadId;
         fn process_id() -> u64;
     }
@@ -216,6 +233,10 @@ impl DeviceApi for Theirs {
 
     fn stream_wait_event(&self, _: Stream, _: EventHandle) -> DeviceResult<()> {
         Err(DeviceError::Unsupported)
+    }
+
+    fn stream_ordered_pools(&self) -> Option<&dyn StreamOrderedPools> {
+        None
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {

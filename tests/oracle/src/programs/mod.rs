@@ -3,8 +3,8 @@
 mod seeded;
 
 pub use seeded::of_seed;
-use vramsim_sim::{Call, Progress};
 use vramsim_sim::scenario::{Op, Scenario, Setup, Timing};
+use vramsim_sim::{Call, Progress};
 
 use crate::pytorch::Release;
 
