@@ -35,14 +35,14 @@ impl Stream {
     pub const PER_THREAD: Self = Self(2);
 
     /// The handle for [`Self::PER_THREAD`] on one thread, whose number must never be used again.
-    /// A real handle is a pointer, so none has the top bit.
+    /// A real handle is a pointer, so none is as high.
     pub const fn of_thread(thread: u64) -> Self {
-        Self(1 << 63 | thread)
+        Self(1 << 62 | thread)
     }
 
     /// Whether [`Self::of_thread`] made this handle.
     pub const fn is_of_a_thread(self) -> bool {
-        self.0 >> 63 == 1
+        self.0 >> 62 == 1
     }
 }
 
