@@ -335,8 +335,9 @@ impl Checker {
             !matches!(state.cap, Cap::None)
         } else {
             self.paths.reach(Path::OomFromDriver);
-            let exceeds_device = state.memory.is_some_and(|m| oom.segment_bytes > m.total_bytes);
-            self.call.was_refused_memory || exceeds_device
+            // A request is rounded up to whole pages.
+            let most_bytes = oom.segment_bytes.saturating_add(16 << 20);
+            self.call.was_refused_memory || state.memory.is_some_and(|m| most_bytes > m.free_bytes)
         }
     }
 }
