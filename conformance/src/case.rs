@@ -58,6 +58,11 @@ pub(crate) fn ensure(holds: bool, otherwise: impl Display) -> Outcome {
     if holds { Ok(()) } else { Err(Stop::Failed(otherwise.to_string())) }
 }
 
+pub(crate) fn on_another_thread<T: Send>(calls: impl FnOnce() -> Outcome<T> + Send) -> Outcome<T> {
+    let joined = std::thread::scope(|threads| threads.spawn(calls).join());
+    joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 /// A case that has not run yet.
 pub(crate) struct TestCase {
     pub name: String,
@@ -87,13 +92,17 @@ pub(crate) struct Fixture {
 
 impl Fixture {
     pub fn new(device: Device, settings: &str) -> Outcome<Self> {
+        Self::on(TestDevice::new(device, None), settings)
+    }
+
+    pub fn on(device: TestDevice, settings: &str) -> Outcome<Self> {
         let settings = Settings::parse(settings).map_err(Error::from)?;
         let maps_pages = settings.expandable_segments() || settings.backend() == Backend::Compact;
         if maps_pages && device.virtual_memory().is_none() {
             return Err(Stop::Lacks("virtual memory"));
         }
         device.set_current_device(CurrentDevice::Device(DEVICE))?;
-        Ok(Self { allocator: Allocator::new(TestDevice::new(device, None), settings)? })
+        Ok(Self { allocator: Allocator::new(device, settings)? })
     }
 
     pub fn device(&self) -> &dyn Workbench {

@@ -1,14 +1,14 @@
 //! The data: kernels fill each block with a word of its own, and check it before the free.
 
 use oorandom::Rand32;
-use vramsim_core::PoolOptions;
-use vramsim_core::device::AccessKind;
+use vramsim_core::device::{AccessKind, CurrentDevice};
+use vramsim_core::{PoolOptions, Stream};
 
-use crate::case::{BACK_ENDS, Fixture, MIB, Outcome, TestCase, ensure};
+use crate::case::{BACK_ENDS, DEVICE, Fixture, MIB, Outcome, TestCase, ensure, on_another_thread};
 
 type Check = fn(&Fixture) -> Outcome;
 
-const CHECKS: [(&str, Check); 7] = [
+const CHECKS: [(&str, Check); 8] = [
     ("neighbours", neighbours),
     ("reuse_in_stream_order", reuse_in_stream_order),
     ("a_reader_that_is_held_back", a_reader_that_is_held_back),
@@ -16,6 +16,7 @@ const CHECKS: [(&str, Check); 7] = [
     ("graph_replays", graph_replays),
     ("remapping_around_live_blocks", remapping_around_live_blocks),
     ("churn_on_three_streams", churn_on_three_streams),
+    ("the_default_streams_of_two_threads", the_default_streams_of_two_threads),
 ];
 
 pub(crate) fn cases() -> impl Iterator<Item = TestCase> {
@@ -64,6 +65,27 @@ fn a_reader_that_is_held_back(fixture: &Fixture) -> Outcome {
 
 fn a_flush_under_a_held_reader(fixture: &Fixture) -> Outcome {
     with_held_reader(fixture, || Ok(fixture.allocator.empty_cache()?))
+}
+
+/// One handle names both streams, so a block that one frees must not serve the other.
+fn the_default_streams_of_two_threads(fixture: &Fixture) -> Outcome {
+    let (device, on) = (fixture.device(), DEVICE.stream(Stream::PER_THREAD));
+    let first = fixture.filled(16 * MIB, on, 1)?;
+    device.synchronize_stream(on.stream)?;
+    device.hold_stream(on.stream)?;
+    fixture.verify(&first, on, 1)?;
+    first.free()?;
+    let second = on_another_thread(|| {
+        device.set_current_device(CurrentDevice::Device(DEVICE))?;
+        let second = fixture.filled(16 * MIB, on, 2)?;
+        Ok(device.synchronize_stream(on.stream).map(|()| second)?)
+    })?;
+    device.synchronize_stream(on.stream)?;
+    fixture.verify(&second, on, 2)?;
+    // The block outlives its stream.
+    second.record_stream(on)?;
+    second.free()?;
+    Ok(fixture.allocator.empty_cache()?)
 }
 
 /// A graph reuses its own memory within the capture, and other work goes on between its launches.

@@ -15,6 +15,7 @@ mod case;
 mod contract;
 mod data;
 mod lockstep;
+mod modes;
 mod planted;
 #[cfg(unix)]
 mod process;

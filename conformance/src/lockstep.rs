@@ -1,13 +1,17 @@
 //! One workload on the device and on the simulator in lockstep. Given the addresses that the
 //! driver chose, the allocator must make the same decisions on both.
 
+use std::sync::Arc;
+
 use oorandom::Rand32;
-use vramsim_core::device::{CurrentDevice, Workbench};
+use vramsim_core::device::{CurrentDevice, DeviceError, Workbench};
 use vramsim_core::{Action, Allocator, Backend, DeviceApi, Event, Stream, Tag};
 use vramsim_replay::{self as replay, DeviceStreams, Interpreter, Program, Slot, Step, Work};
 use vramsim_sim::SimDevice;
 
 use crate::case::{BACK_ENDS, DEVICE, Fixture, MIB, Outcome, Stop, TestCase, ensure};
+use crate::modes::MODES;
+use crate::tested::{Device, Mode, TestDevice};
 
 macro_rules! recordings {
     ($($name:literal),*) => {
@@ -41,16 +45,26 @@ pub(crate) fn cases() -> impl Iterator<Item = TestCase> {
             TestCase::new(format!("twins/{name}/{back_end}"), move |device| {
                 let steps =
                     recorded_steps(file).map_err(|error| Stop::Failed(error.to_string()))?;
-                compare(&Fixture::new(device, settings)?, RECORDED_LIMIT_BYTES, &steps)
+                compare(&fixture(device, settings, Mode::Own)?, RECORDED_LIMIT_BYTES, &steps)
             })
         })
     });
-    let seeded = (0..).zip(BACK_ENDS.into_iter().chain(MORE_SETTINGS));
-    recorded.chain(seeded.map(|(seed, (name, settings))| {
+    let own = BACK_ENDS.into_iter().chain(MORE_SETTINGS);
+    let own = own.map(|(name, settings)| (name.to_owned(), settings, Mode::Own));
+    let others = MODES.into_iter().filter(|&(_, mode)| mode != Mode::Own);
+    let others = others.map(|(name, mode)| (format!("compact_{name}"), "backend:compact", mode));
+    recorded.chain((0..).zip(own.chain(others)).map(|(seed, (name, settings, mode))| {
         TestCase::new(format!("twins/seeded/{name}"), move |device| {
-            compare(&Fixture::new(device, settings)?, SEEDED_LIMIT_BYTES, &seeded_steps(seed))
+            compare(&fixture(device, settings, mode)?, SEEDED_LIMIT_BYTES, &seeded_steps(seed))
         })
     }))
+}
+
+/// A GPU takes a moment even to pass an event, and `compact` decides by what it finds finished.
+fn fixture(device: Device, settings: &str, mode: Mode) -> Outcome<Fixture> {
+    let mut device = TestDevice::new(device, None);
+    (device.mode, device.waits_before_queries) = (mode, true);
+    Fixture::on(device, settings)
 }
 
 fn recorded_steps(file: &[u8]) -> Result<Vec<Step>, Box<dyn std::error::Error>> {
@@ -74,24 +88,33 @@ fn seeded_steps(seed: u64) -> Vec<Step> {
 }
 
 fn compare(fixture: &Fixture, limit_bytes: u64, steps: &[Step]) -> Outcome {
-    let sim = SimDevice::builder().devices([fixture.device().memory_info()?.total_bytes]).build();
+    let device = fixture.allocator.driver();
+    let event = device.create_event()?;
+    let sim = SimDevice::builder()
+        .devices([device.memory_info()?.total_bytes])
+        .undeclared_uses(device.has_undeclared_uses())
+        .device_events(device.record_device_event(event) != Err(DeviceError::Unsupported))
+        .build();
+    device.destroy_event(event)?;
     sim.set_current_device(CurrentDevice::Device(DEVICE))?;
     let settings = fixture.allocator.settings()?;
     // The driver's own pool chooses its addresses and how much it reserves, so neither is compared.
     let is_placed_by_us = settings.backend() != Backend::CudaMallocAsync;
     let is_guarded = settings.guards_blocks();
-    let simulated = Allocator::new(sim, settings)?;
+    let mut twin = TestDevice::new(Arc::new(sim.clone()), None);
+    twin.mode = device.mode;
+    let simulated = Allocator::new(twin, settings)?;
     let mut real = start(fixture.allocator.clone(), limit_bytes)?;
     let mut model = start(simulated.clone(), limit_bytes)?;
     for (index, step) in steps.iter().enumerate() {
         let events = play(&mut real, step)?;
         let grew =
             |event: &&Event| matches!(event.action, Action::SegmentAlloc | Action::SegmentMap);
-        simulated.driver().clear_placement(DEVICE);
+        sim.clear_placement(DEVICE);
         if let Some(growth) = events.iter().find(grew) {
             // A guarded block lies at the end of its pages.
             let offset_bytes = if is_guarded { growth.address % (2 * MIB) } else { 0 };
-            simulated.driver().place_next(DEVICE, growth.address - offset_bytes);
+            sim.place_next(DEVICE, growth.address - offset_bytes);
         }
         let decisions = |events: Vec<Event>| -> Vec<_> {
             let address = |event: &Event| {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::case::{OVERWRITTEN, Stop, TestCase};
 use crate::tested::{Flaw, TestDevice};
-use crate::{Case, Status, contract, data, programs};
+use crate::{Case, Status, contract, data, modes, programs};
 
 /// A kind of case, and what its message says when it catches a fault.
 type Detector = (&'static str, &'static str);
@@ -15,7 +15,7 @@ const DATA: Detector = ("the_data", OVERWRITTEN);
 const CONTRACT: Detector = ("the_contract", "where CUDA answers");
 const SCENARIO: Detector = ("a_scenario", "expect different");
 
-pub(crate) fn cases() -> [TestCase; 5] {
+pub(crate) fn cases() -> [TestCase; 7] {
     let early = ("early_events", Flaw::EarlyEvents);
     let overlapping = ("overlapping_allocations", Flaw::OverlappingAllocations);
     [
@@ -24,13 +24,20 @@ pub(crate) fn cases() -> [TestCase; 5] {
         plant(overlapping, DATA, "neighbours/native"),
         plant(overlapping, CONTRACT, "live_allocations_never_overlap"),
         plant(early, SCENARIO, "record-by-an-inner-address/native"),
+        plant(("early_streams", Flaw::EarlyStreams), DATA, "no_wait_for_a_held_stream/declared"),
+        plant(
+            ("empty_device_events", Flaw::EmptyDeviceEvents),
+            DATA,
+            "an_undeclared_use/undeclared",
+        ),
     ]
 }
 
 /// Passes if the case whose name ends in `suffix` fails under the flaw, and for the right reason.
 fn plant((name, flaw): (&str, Flaw), (by, symptom): Detector, suffix: &'static str) -> TestCase {
     let run = move |device| {
-        let mut cases = data::cases().chain(contract::cases()).chain(programs::scenarios());
+        let cases = data::cases().chain(modes::cases()).chain(contract::cases());
+        let mut cases = cases.chain(programs::scenarios());
         let case = cases.find(|case| case.name.ends_with(suffix));
         let case = case.ok_or_else(|| Stop::Failed(format!("there is no case {suffix}")))?;
         let run = || (case.run)(Arc::new(TestDevice::new(device, Some(flaw))));
@@ -42,6 +49,7 @@ fn plant((name, flaw): (&str, Flaw), (by, symptom): Detector, suffix: &'static s
         };
         match (status, message.unwrap_or_default()) {
             (Status::Failed, message) if message.contains(symptom) => Ok(()),
+            (Status::Skipped, _) => Err(Stop::Lacks("what the case that it spoils needs")),
             (Status::Passed, _) => Err(Stop::Failed("the planted fault went unnoticed".to_owned())),
             (_, message) => Err(Stop::Failed(format!("the case stopped elsewhere: {message}"))),
         }

@@ -1,4 +1,4 @@
-//! The device under test as an allocator's driver, with a fault planted in it if wanted.
+//! The device under test as an allocator's driver, in any mode, or with a fault planted in it.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use vramsim_core::Stream;
 use vramsim_core::device::{
-    Access, CaptureId, CaptureNode, CurrentDevice, DeviceApi, DeviceResult, EventHandle,
-    GraphHandle, MemoryInfo, StreamOrderedPools, ThreadId, VirtualMemory, Workbench,
+    Access, CaptureId, CaptureNode, CurrentDevice, DeviceApi, DeviceError, DeviceResult,
+    EventHandle, GraphHandle, MemoryInfo, StreamOrderedPools, ThreadId, VirtualMemory, Workbench,
 };
 
 /// A driver under test. Cases that switch devices need it to have two.
@@ -18,8 +18,25 @@ pub type Device = Arc<dyn Workbench>;
 pub(crate) enum Flaw {
     /// Every event reports that it has finished.
     EarlyEvents,
+    /// Every stream reports that it is idle.
+    EarlyStreams,
+    /// An event for the whole device waits for nothing.
+    EmptyDeviceEvents,
     /// Each allocation starts a page into the one before it.
     OverlappingAllocations,
+}
+
+/// What a driver tells the allocator of itself and of the program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// Whatever the driver says. For a Rust program, that is that every use is declared.
+    Own,
+    /// Uses may be undeclared, as under PyTorch.
+    Undeclared,
+    /// The same on a driver from before CUDA 12.5.
+    UndeclaredWithoutDeviceEvents,
+    /// Any stream but the default one may be destroyed without notice.
+    Borrowed,
 }
 
 /// The overlapping allocations all lie within one real one of this size.
@@ -27,6 +44,9 @@ const ARENA_BYTES: u64 = 2 << 30;
 const OVERLAP_STEP_BYTES: u64 = 2 << 20;
 
 pub(crate) struct TestDevice {
+    /// Whether each query first waits, so that its answer cannot depend on the device's pace.
+    pub waits_before_queries: bool,
+    pub mode: Mode,
     device: Device,
     flaw: Option<Flaw>,
     arena: AtomicU64,
@@ -35,7 +55,8 @@ pub(crate) struct TestDevice {
 
 impl TestDevice {
     pub fn new(device: Device, flaw: Option<Flaw>) -> Self {
-        Self { device, flaw, arena: 0.into(), allocations: 0.into() }
+        let (arena, allocations) = Default::default();
+        Self { waits_before_queries: false, mode: Mode::Own, device, flaw, arena, allocations }
     }
 }
 
@@ -80,7 +101,35 @@ impl DeviceApi for TestDevice {
     }
 
     fn query_event(&self, event: EventHandle) -> DeviceResult<bool> {
+        if self.waits_before_queries {
+            self.device.synchronize_event(event)?;
+        }
         Ok(self.device.query_event(event)? || self.flaw == Some(Flaw::EarlyEvents))
+    }
+
+    fn query_stream(&self, stream: Stream) -> DeviceResult<bool> {
+        if self.waits_before_queries {
+            self.device.synchronize_stream(stream)?;
+        }
+        Ok(self.device.query_stream(stream)? || self.flaw == Some(Flaw::EarlyStreams))
+    }
+
+    fn record_device_event(&self, event: EventHandle) -> DeviceResult<()> {
+        match (self.mode, self.flaw) {
+            (Mode::UndeclaredWithoutDeviceEvents, _) => Err(DeviceError::Unsupported),
+            (_, Some(Flaw::EmptyDeviceEvents)) => Ok(()),
+            _ => self.device.record_device_event(event),
+        }
+    }
+
+    fn may_have_vanished(&self, stream: Stream) -> bool {
+        (self.mode == Mode::Borrowed && stream != Stream::DEFAULT)
+            || self.device.may_have_vanished(stream)
+    }
+
+    fn has_undeclared_uses(&self) -> bool {
+        matches!(self.mode, Mode::Undeclared | Mode::UndeclaredWithoutDeviceEvents)
+            || self.device.has_undeclared_uses()
     }
 
     forward! {
@@ -98,11 +147,7 @@ impl DeviceApi for TestDevice {
         capture_status(stream: Stream) -> DeviceResult<Option<CaptureId>>;
         capture_frontier(stream: Stream) -> DeviceResult<Vec<CaptureNode>>;
         capture_follows(stream: Stream, nodes: &[CaptureNode]) -> DeviceResult<bool>;
-        record_device_event(event: EventHandle) -> DeviceResult<()>;
-        query_stream(stream: Stream) -> DeviceResult<bool>;
         resolve_stream(stream: Stream) -> Stream;
-        may_have_vanished(stream: Stream) -> bool;
-        has_undeclared_uses() -> bool;
         thread_id() -> ThreadId;
         process_id() -> u64;
         virtual_memory() -> Option<&dyn VirtualMemory>;

@@ -1,10 +1,11 @@
 //! The suite passes on the simulator, and can fail.
+#![cfg(test)]
 
 use std::sync::Arc;
 
 use vramsim_conformance::{Device, Status, Suite};
-use vramsim_sim::SimDevice;
-use vramsim_sim::SimDeviceBuilder;
+use vramsim_core::device::VirtualMemory;
+use vramsim_sim::{Progress, SimDevice, SimDeviceBuilder};
 
 fn machine() -> SimDeviceBuilder {
     SimDevice::builder().devices([80 << 30; 2]).os_threads(true)
@@ -21,6 +22,25 @@ fn the_simulator_answers_as_the_gpu_did() {
     let recorded = include_str!("../answers/cuda.txt");
     let recorded = recorded.lines().filter(|line| line.starts_with("contract/"));
     assert!(report.answers().lines().skip(1).eq(recorded), "an answer has no probe");
+}
+
+#[test]
+fn no_case_depends_on_the_devices_addresses_or_pace() {
+    for (seed, steps_per_100_calls) in [(1, 20), (2, 400)] {
+        let machine = machine().devices([85_017_493_504]).seed(seed).vary_addresses(true);
+        let machine = machine.progress(Progress::Seeded { steps_per_100_calls });
+        for cases in ["twins/", "modes/"] {
+            let machine = machine.clone();
+            let fresh = move || {
+                let sim = machine.clone().build();
+                // No address is then one that the lockstep's own simulator would have chosen.
+                sim.reserve_addresses(7 << 40).unwrap();
+                Arc::new(sim) as Device
+            };
+            let report = Suite::new("a varied simulator", fresh).only(cases).run();
+            assert!(report.is_conforming(), "{report}");
+        }
+    }
 }
 
 #[test]

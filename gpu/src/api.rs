@@ -94,10 +94,11 @@ impl DeviceApi for CudaDevice {
     fn record_device_event(&self, event: EventHandle) -> DeviceResult<()> {
         let event = self.events.get(event.0)?;
         // SAFETY: the first call writes one handle, and the context and the event are alive.
-        relaxed(|| unsafe {
+        let record = || unsafe {
             let context = fetch(|context| sys::cuCtxGetCurrent(context))?;
             call(|| cuda_12::cuCtxRecordEvent(context, event.raw()))
-        })
+        };
+        self.holds.while_waiting(|| relaxed(record))
     }
 
     fn query_event(&self, event: EventHandle) -> DeviceResult<bool> {

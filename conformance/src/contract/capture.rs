@@ -72,6 +72,15 @@ probes! {
         let other = rig.create_stream()?;
         during(rig, |_| rig.synchronize_stream(other))?
     }
+    recording_a_device_event(rig) {
+        let (stream, _) = rig.capturing_stream()?;
+        [rig.device_event()?.map(drop), rig.end_capture(stream).map(drop)]
+    }
+    querying_the_capturing_stream(rig) { during(rig, |stream| rig.query_stream(stream))? }
+    querying_other_streams(rig) {
+        let other = rig.create_stream()?;
+        during(rig, |_| rig.query_stream(other).and(rig.query_stream(Stream::DEFAULT)))?
+    }
     querying_an_earlier_event(rig) {
         let event = rig.event_on(rig.create_stream()?)?;
         during(rig, |_| rig.query_event(event))?

@@ -3,6 +3,8 @@
 use vramsim_core::Stream;
 
 use super::probes;
+use super::rig::FIRST;
+use crate::case::on_another_thread;
 
 probes! {
     an_unrecorded_event_counts_as_finished(rig) {
@@ -77,6 +79,49 @@ probes! {
         let heir = rig.create_stream()?;
         let overtakes = heir == stream && rig.query_event(rig.event_on(heir)?)?;
         (overtakes, rig.synchronize_event(event))
+    }
+    a_stream_is_busy_until_its_work_has_finished(rig) {
+        let stream = rig.held_stream()?;
+        let while_held = rig.query_stream(stream);
+        rig.synchronize_stream(stream)?;
+        (while_held, rig.query_stream(stream))
+    }
+    a_stream_that_only_waits_is_busy(rig) {
+        let (waiter, idle) = (rig.create_stream()?, rig.create_stream()?);
+        rig.join(waiter, rig.held_stream()?)?;
+        rig.synchronize_stream(idle)?;
+        (rig.query_stream(waiter), rig.query_stream(idle))
+    }
+    a_device_event_finishes_after_every_stream(rig) {
+        let streams = [rig.held_stream()?, rig.held_stream()?];
+        let event = rig.device_event()??;
+        rig.synchronize_stream(streams[0])?;
+        let while_one_is_held = rig.query_event(event);
+        rig.release_stream(streams[1])?;
+        rig.synchronize_event(event)?;
+        (while_one_is_held, rig.query_event(event))
+    }
+    a_device_event_delays_only_the_stream_that_waits_for_it(rig) {
+        let (waiter, other, held) = (rig.create_stream()?, rig.create_stream()?, rig.held_stream()?);
+        rig.stream_wait_event(waiter, rig.device_event()??)?;
+        rig.synchronize_event(rig.event_on(other)?)?;
+        (rig.query_stream(held), rig.query_event(rig.event_on(waiter)?))
+    }
+    each_thread_has_a_default_stream_of_its_own(rig) {
+        let (device, own) = (&**rig, rig.resolve_stream(Stream::PER_THREAD));
+        rig.hold_stream(Stream::PER_THREAD)?;
+        let others = on_another_thread(|| {
+            device.set_current_device(FIRST)?;
+            device.synchronize_stream(Stream::PER_THREAD)?;
+            Ok((device.resolve_stream(Stream::PER_THREAD) == own, device.query_stream(Stream::PER_THREAD)))
+        })?;
+        (others, rig.query_stream(own), rig.synchronize_stream(own), rig.query_stream(Stream::PER_THREAD))
+    }
+    naming_another_threads_default_stream(rig) {
+        let device = &**rig;
+        let other = on_another_thread(|| Ok(device.resolve_stream(Stream::PER_THREAD)))?;
+        let own = rig.resolve_stream(Stream::PER_THREAD);
+        ([own, other].map(|stream| rig.may_have_vanished(stream)), rig.query_stream(other))
     }
     using_a_destroyed_event(rig) {
         let event = rig.create_event()?;

@@ -122,6 +122,15 @@ impl Rig {
         self.create_event().and_then(|event| self.record_event(event, stream).map(|()| event))
     }
 
+    /// An event after all the work that is queued on the device, if the driver can record it.
+    pub fn device_event(&self) -> Result<DeviceResult<EventHandle>, Stop> {
+        let event = self.create_event()?;
+        match self.record_device_event(event) {
+            Err(DeviceError::Unsupported) => Err(Stop::Lacks("events for a whole device")),
+            recorded => Ok(recorded.map(|()| event)),
+        }
+    }
+
     /// Makes one stream wait for the work that another has queued.
     pub fn join(&self, waiter: Stream, other: Stream) -> DeviceResult<()> {
         self.stream_wait_event(waiter, self.event_on(other)?)
