@@ -36,8 +36,8 @@ impl CudaAllocator {
     pub fn with_settings(conf: &str) -> Result<Self> {
         let settings = Settings::parse(conf).map_err(vramsim_core::Error::from)?;
         let (core, conf) = (Allocator::new(CudaDevice::new()?, settings)?, conf.to_owned());
-        let (streams, captures, is_recording, recorder) = Default::default();
-        let shared = Shared { core, streams, captures, conf, is_recording, recorder };
+        let (streams, peers, captures, is_recording, recorder) = Default::default();
+        let shared = Shared { core, streams, peers, captures, conf, is_recording, recorder };
         Ok(Self { shared: Arc::new(shared) })
     }
 
@@ -58,6 +58,14 @@ impl CudaAllocator {
         // cudarc waits for the whole device when a `CudaContext` makes its first stream.
         let known = self.shared.streams.context_of(device(ordinal));
         self.stream(&known.map_or_else(|| CudaContext::new(ordinal), Ok)?.new_stream()?)
+    }
+
+    /// Lets the streams of a non-primary context copy from buffers, and keeps that context alive.
+    /// A primary context needs no such call.
+    pub fn add_context(&self, context: &Arc<CudaContext>) -> Result<()> {
+        refuse_after_fork()?;
+        self.shared.peers.add(context);
+        Ok(())
     }
 
     /// Creates a pool for [`CachedStream::capture`].

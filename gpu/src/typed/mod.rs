@@ -11,6 +11,7 @@ mod error;
 mod graph;
 mod known_streams;
 mod memory;
+mod peer_contexts;
 mod stream;
 
 pub use allocator::CudaAllocator;

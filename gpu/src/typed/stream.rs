@@ -4,7 +4,10 @@ use std::borrow::Borrow;
 use std::panic::Location;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaStream, DevicePtr, DeviceRepr, HostSlice, ValidAsZeroBits};
+use cudarc::driver::result::memcpy_peer_async;
+use cudarc::driver::{
+    CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DriverError, HostSlice, ValidAsZeroBits,
+};
 use vramsim_core::{Request, Tag};
 use vramsim_traces::Frame;
 
@@ -70,12 +73,12 @@ impl CachedStream {
     pub fn clone_dtod<T: DeviceRepr>(&self, source: &impl DevicePtr<T>) -> Result<Buffer<T>> {
         let (stream, owner) = (self.cuda(), source.stream());
         let copy = |buffer: &mut Buffer<T>| {
-            let copied = stream.memcpy_dtod(source, buffer);
+            let copied = if owner.context() == stream.context() {
+                stream.memcpy_dtod(source, buffer)
+            } else {
+                copy_from_peer(stream, source, buffer)
+            };
             stream.context().check_err().and(owner.context().check_err()).and(copied)?;
-            if owner.context() != stream.context() {
-                // cudarc declares this read on the source's own stream, which must then follow it.
-                owner.join(stream)?;
-            }
             Ok(())
         };
         // SAFETY: all of it is copied to.
@@ -126,6 +129,25 @@ impl CachedStream {
         }
         Ok(memory)
     }
+}
+
+/// Unlike cudarc's copy, this makes the source's stream follow it, so the host need never wait.
+fn copy_from_peer<T>(
+    stream: &CudaStream,
+    source: &impl DevicePtr<T>,
+    buffer: &mut Buffer<T>,
+) -> Result<(), DriverError> {
+    let (owner, size_bytes) = (source.stream(), buffer.num_bytes());
+    owner.context().bind_to_thread()?;
+    let (from, _read) = source.device_ptr(owner);
+    let (to, _written) = buffer.device_ptr_mut(stream);
+    stream.join(owner)?;
+    let [from_context, to_context] = [owner.context(), stream.context()].map(|it| it.cu_ctx());
+    // SAFETY: the buffer is as long as the source, and both are ordered with the copy.
+    unsafe {
+        memcpy_peer_async(to_context, to, from_context, from, size_bytes, stream.cu_stream())
+    }?;
+    owner.join(stream)
 }
 
 impl Borrow<Arc<CudaStream>> for CachedStream {

@@ -6,6 +6,26 @@ use vramsim_gpu::{CudaDevice, Result};
 
 #[test]
 #[ignore = "needs a GPU"]
+fn the_driver_tells_the_allocator_its_mode() -> Result<()> {
+    crate::rig::with_gpu("", |rig| {
+        let driver = CudaDevice::new()?;
+        assert!(!driver.has_undeclared_uses());
+        let driver = driver.with_undeclared_uses().on_same_contexts();
+        assert!(driver.has_undeclared_uses());
+        let handle = rig.main.cuda().cu_stream();
+        // SAFETY: the rig's stream outlives the driver.
+        let borrowed = unsafe { driver.borrow_stream(handle) };
+        assert!(driver.may_have_vanished(borrowed));
+        rig.stall(rig.main.cuda())?;
+        assert_eq!(driver.query_stream(borrowed), Ok(false));
+        // SAFETY: as above.
+        assert!(!driver.may_have_vanished(unsafe { driver.adopt_stream(handle) }));
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn managed_memory_cannot_be_freed_from_under_its_references() -> Result<()> {
     crate::rig::with_gpu("", |rig| {
         // SAFETY: the elements are written before they are read.

@@ -28,5 +28,6 @@ mod basics;
 mod driver;
 mod graphs;
 mod history;
+mod peers;
 mod rig;
 mod streams;

@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
+use cudarc::driver::{
+    CudaContext, CudaFunction, CudaModule, CudaStream, LaunchConfig, PushKernelArg,
+};
 use cudarc::nvrtc::Ptx;
 use vramsim_gpu::{Buffer, CachedStream, CudaAllocator, Result};
 
@@ -27,7 +29,7 @@ pub fn with_gpu(conf: &str, test: impl FnOnce(Rig) -> Result<()>) -> Result<()> 
     let allocator = CudaAllocator::with_settings(conf)?;
     // A new handle, so that an error that one test left unreported does not fail the next.
     let context = turn.insert(CudaContext::new(0)?).clone();
-    let module = context.load_module(Ptx::from_src(include_str!("../../examples/kernels.ptx")))?;
+    let module = kernels(&context)?;
     test(Rig {
         main: allocator.stream(&context.new_stream()?)?,
         side: allocator.new_stream(0)?,
@@ -39,13 +41,21 @@ pub fn with_gpu(conf: &str, test: impl FnOnce(Rig) -> Result<()>) -> Result<()> 
     Ok(context.synchronize()?)
 }
 
+pub fn kernels(context: &Arc<CudaContext>) -> Result<Arc<CudaModule>> {
+    Ok(context.load_module(Ptx::from_src(include_str!("../../examples/kernels.ptx")))?)
+}
+
+/// Holds the stream's later work back, so that whatever fails to wait for it overtakes it.
+pub fn stall(stream: &CudaStream, kernel: &CudaFunction) -> Result<()> {
+    let one_thread = LaunchConfig { block_dim: (1, 1, 1), ..LaunchConfig::for_num_elems(1) };
+    // SAFETY: the kernel takes one 64-bit integer.
+    unsafe { stream.launch_builder(kernel).arg(&STALL_NS).launch(one_thread) }?;
+    Ok(())
+}
+
 impl Rig {
-    /// Holds the stream's later work back, so that whatever fails to wait for it overtakes it.
     pub fn stall(&self, stream: &CudaStream) -> Result<()> {
-        let one_thread = LaunchConfig { block_dim: (1, 1, 1), ..LaunchConfig::for_num_elems(1) };
-        // SAFETY: the kernel takes one 64-bit integer.
-        unsafe { stream.launch_builder(&self.stall).arg(&STALL_NS).launch(one_thread) }?;
-        Ok(())
+        stall(stream, &self.stall)
     }
 
     pub fn add(

@@ -4,9 +4,9 @@ mod captures;
 mod order;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use cudarc::driver::{CudaStream, SyncOnDrop};
+use cudarc::driver::{CudaContext, CudaStream, SyncOnDrop};
 use vramsim_core::Allocator;
 use vramsim_traces::Recorder;
 
@@ -15,6 +15,7 @@ pub(super) use self::captures::GraphBuffer;
 pub(super) use self::order::Access;
 use self::order::Order;
 use super::known_streams::{KnownStream, KnownStreams, capture_of, refuse_capture, wait_for};
+use super::peer_contexts::{PeerContexts, synchronize};
 use super::{Error, Result};
 use crate::CudaDevice;
 use crate::handles::lock;
@@ -25,6 +26,7 @@ pub(super) struct Shared {
     // Declared, and so dropped, before the streams that it has adopted.
     pub core: Allocator<CudaDevice>,
     pub streams: KnownStreams,
+    pub peers: PeerContexts,
     pub captures: Captures,
     pub conf: String,
     /// Lets allocation skip the recorder's lock.
@@ -79,7 +81,8 @@ impl Memory {
         self.tracker.get_or_init(|| {
             // The block's last owner may still have work queued on the home stream.
             let order = Order::written_by(Some(Arc::clone(&self.home.stream)));
-            let state = Mutex::new(State { order, recorded: Vec::new(), awaits_launch: false });
+            let (recorded, peer_readers, awaits_launch) = Default::default();
+            let state = Mutex::new(State { order, recorded, peer_readers, awaits_launch });
             Arc::new(Tracker { address: self.address, home: Arc::clone(&self.home), state })
         })
     }
@@ -132,6 +135,15 @@ impl Memory {
     ) -> Result<Option<&'a CudaStream>> {
         let HomeStream { stream: home, shared } = &*self.home;
         if self.address == 0 || *home.cuda == *stream {
+            if self.address != 0
+                && access == Access::Read
+                && let Some(peer) = shared.peers.current_besides(stream.context())?
+            {
+                let readers = &mut lock(&self.tracker().state).peer_readers;
+                if !readers.contains(&peer) {
+                    readers.push(peer);
+                }
+            }
             return self.prepare_known(home, access).map(|()| None);
         }
         let is_captured = capture_of(stream)?.is_some();
@@ -166,18 +178,29 @@ struct State {
     order: Order<Arc<KnownStream>>,
     /// The streams that the free will record an event on, kept alive until then.
     recorded: Vec<Arc<KnownStream>>,
+    /// The other contexts in which some stream may still be reading.
+    peer_readers: Vec<Arc<CudaContext>>,
     awaits_launch: bool,
 }
 
 impl State {
+    fn wait_for_peers(&mut self) -> Result<()> {
+        self.peer_readers.iter().try_for_each(|peer| synchronize(peer))?;
+        self.peer_readers.clear();
+        Ok(())
+    }
+
     fn wait(
-        &self,
+        &mut self,
         stream: &CudaStream,
         known: Option<&Arc<KnownStream>>,
         access: Access,
     ) -> Result<()> {
         if self.awaits_launch {
             return Err(Error::NotLaunched);
+        }
+        if access == Access::Write {
+            self.wait_for_peers()?;
         }
         self.order.blockers(known, access).try_for_each(|other| {
             // Waiting for a captured stream would draw this one into the capture.
@@ -218,6 +241,9 @@ impl Tracker {
 
 impl Drop for Tracker {
     fn drop(&mut self) {
-        self.home.free(self.address);
+        // Memory that may still be read is better lost than reused.
+        if self.state.get_mut().unwrap_or_else(PoisonError::into_inner).wait_for_peers().is_ok() {
+            self.home.free(self.address);
+        }
     }
 }
