@@ -5,40 +5,41 @@
 
 use crate::heap::Heap;
 
-/// Flushes that are closer together than this many requests are a library's search, or a model's
-/// loading, and not a job's steps.
-const LEAST_REQUESTS: u32 = 256;
-/// A page costs about as much as this many requests and the kernels that go with them.
-const REQUESTS_PER_PAGE: u64 = 8;
+/// A flush ends a step if it follows this many requests and releases this part of the memory. The
+/// flushes of a library's search, or of a model's loading, do not.
+const LEAST_REQUESTS: u32 = 128;
+const LEAST_RELEASED_PARTS: u64 = 8;
+/// Pages may cost about 4 µs for each request, which is less than the launch of its kernel.
+const REQUESTS_PER_PAGE: u64 = 16;
 const LARGEST_PAGE_BYTES: u64 = 128 << 20;
-/// A page is at most this part of what the job reserves, and of the room that it leaves.
-const PARTS: u64 = 64;
+/// A page is at most this part of what the job reserves, after its first, second and later flushes.
+/// One flush may be the only one, and must cost next to no memory.
+const PARTS: [u64; 3] = [1024, 256, 64];
+/// It is also at most this part of the room that the job leaves.
+const ROOM_PARTS: u64 = 64;
 
 #[derive(Clone, Debug, Default)]
 pub struct Flushes {
     /// The heap's count of requests at the last flush that ended a step.
     requests: u32,
-    /// The page size that would have made each of the last two such flushes cheap.
-    wanted_bytes: [u64; 2],
+    steps: usize,
+    pub page_bytes: u64,
 }
 
 impl Flushes {
     /// Notes a flush, before which `peak_bytes` was reserved, out of `bound_bytes` at most.
     pub fn note(&mut self, heap: &Heap, peak_bytes: u64, bound_bytes: u64) {
         let requests = heap.request_count().wrapping_sub(self.requests);
-        if requests >= LEAST_REQUESTS {
-            let released_bytes = peak_bytes.saturating_sub(heap.reserved_bytes());
-            let cheap_bytes =
-                (released_bytes / u64::from(requests) * REQUESTS_PER_PAGE).next_power_of_two();
-            let most_bytes = peak_bytes.min(bound_bytes.saturating_sub(peak_bytes)) / PARTS;
-            let wanted_bytes = cheap_bytes.min(most_bytes).clamp(1, LARGEST_PAGE_BYTES);
-            self.wanted_bytes = [self.wanted_bytes[1], 1 << wanted_bytes.ilog2()];
-            self.requests = heap.request_count();
+        let released_bytes = peak_bytes.saturating_sub(heap.reserved_bytes());
+        if requests < LEAST_REQUESTS || released_bytes < peak_bytes / LEAST_RELEASED_PARTS {
+            return;
         }
-    }
-
-    /// One flush is no habit, so this is the lesser of the two.
-    pub fn page_bytes(&self) -> u64 {
-        self.wanted_bytes[0].min(self.wanted_bytes[1])
+        let cheap_bytes = released_bytes / u64::from(requests) * REQUESTS_PER_PAGE;
+        // Pages of two sizes cannot stand in for each other, so the size falls only for want of room.
+        let wanted_bytes = cheap_bytes.next_power_of_two().min(peak_bytes / PARTS[self.steps]);
+        let room_bytes = bound_bytes.saturating_sub(peak_bytes) / ROOM_PARTS;
+        let page_bytes = wanted_bytes.max(self.page_bytes).min(room_bytes);
+        self.page_bytes = 1 << page_bytes.clamp(1, LARGEST_PAGE_BYTES).ilog2();
+        (self.requests, self.steps) = (heap.request_count(), (self.steps + 1).min(PARTS.len() - 1));
     }
 }

@@ -96,7 +96,7 @@ impl Compact {
         } else if is_chosen || class == SizeClass::Small {
             usual_bytes
         } else {
-            self.flushes.page_bytes().max(usual_bytes).next_multiple_of(sizes.granularity_bytes)
+            self.flushes.page_bytes.max(usual_bytes).next_multiple_of(sizes.granularity_bytes)
         }
     }
 
@@ -159,7 +159,7 @@ impl Compact {
             let filled = if let Some(ends) = ends {
                 self.fill_between(heap, driver, params, ends, window, idle)
             } else {
-                let new_bytes = if self.aliases.is_full(heap) { u64::MAX } else { slack_bytes };
+                let new_bytes = self.new_bytes(heap, slack_bytes);
                 let plan = Plan::fill(heap, &self.aliases, params, window, idle, new_bytes);
                 self.move_pages(heap, driver, params, &plan)
             };
@@ -174,6 +174,11 @@ impl Compact {
                 Err(error) => return Err(error),
             }
         }
+    }
+
+    /// How much to take in new pages although idle ones could move. Each move leaves an alias.
+    fn new_bytes(&self, heap: &Heap, slack_bytes: u64) -> u64 {
+        if self.aliases.is_full(heap) { u64::MAX } else { slack_bytes }
     }
 
     /// The ends of pages to use, if the job is near its limit and they would save a whole page.
@@ -214,7 +219,8 @@ impl Compact {
         let page_bytes = idle.page_bytes;
         let start = window.start + ends.first.map_or(0, |_| page_bytes);
         let whole = start..start + ends.whole_pages * page_bytes;
-        let mut plan = Plan::fill(heap, &self.aliases, params, whole.clone(), idle, 0);
+        let new_bytes = self.new_bytes(heap, 0);
+        let mut plan = Plan::fill(heap, &self.aliases, params, whole.clone(), idle, new_bytes);
         ends.first.inspect(|end| plan.also_map(end.page, window.start));
         ends.last.inspect(|end| plan.also_map(end.page, whole.end));
         self.move_pages(heap, driver, params, &plan)?;
@@ -343,6 +349,7 @@ impl Policy for Compact {
             return Ok(None);
         }
         heap.limit.resolve(driver)?;
+        self.near_limit.note_request(heap, params);
         growth::outcome(self.make_block(heap, driver, params), 0).map(Result::ok)
     }
 
@@ -364,7 +371,7 @@ impl Policy for Compact {
             return Native::PLAIN.most_growth_bytes(heap, params);
         }
         let usual_bytes = self.sizes.largest_page_bytes(&heap.settings);
-        params.rounded_bytes.next_multiple_of(usual_bytes.max(self.flushes.page_bytes()))
+        params.rounded_bytes.next_multiple_of(usual_bytes.max(self.flushes.page_bytes))
     }
 
     fn take_step(&mut self, step: usize, miss: &mut Miss) -> DeviceResult<Option<Next>> {

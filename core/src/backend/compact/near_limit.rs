@@ -7,6 +7,9 @@ use crate::{Purpose, SizeClass};
 /// Splitting starts this many times the stranded bytes short of the limit. A request takes up about
 /// a page of them, so that leaves time for it if requests are of about this many pages.
 const MARGIN: u64 = 16;
+/// A job that keeps coming back to the same peak is unlikely to pass it, and needs less margin.
+const STEADY_REPEATS: u32 = 2;
+const STEADY_MARGIN: u64 = 4;
 /// Less than this part of the limit is not worth the moves.
 const NEGLIGIBLE_PARTS: u64 = 256;
 
@@ -19,6 +22,9 @@ pub struct NearLimit {
     available_bytes: Option<u64>,
     /// What we held at that reading.
     measured_at_bytes: u64,
+    /// The most that has been active, and how often the job has come back to just that much.
+    peak_bytes: u64,
+    repeats: u32,
 }
 
 impl NearLimit {
@@ -42,9 +48,21 @@ impl NearLimit {
         self.threshold_bytes = Some(threshold_bytes.min(self.threshold_bytes.unwrap_or(u64::MAX)));
     }
 
-    /// Whether so many stranded bytes are worth the moves.
+    /// Whether so many stranded bytes are worth the moves, beside the room that the job's peak leaves.
     pub fn is_worth_it(&self, stranded_bytes: u64, bound_bytes: u64) -> bool {
-        stranded_bytes > bound_bytes.min(self.available_bytes()) / NEGLIGIBLE_PARTS
+        let bound_bytes = bound_bytes.min(self.available_bytes());
+        let margin = if self.repeats < STEADY_REPEATS { MARGIN } else { STEADY_MARGIN };
+        stranded_bytes > bound_bytes / NEGLIGIBLE_PARTS
+            && stranded_bytes * margin > bound_bytes.saturating_sub(self.peak_bytes)
+    }
+
+    pub fn note_request(&mut self, heap: &Heap, params: &AllocParams) {
+        let active_bytes = heap.accounting.active_bytes() + params.rounded_bytes;
+        if active_bytes > self.peak_bytes {
+            (self.peak_bytes, self.repeats) = (active_bytes, 0);
+        } else if active_bytes == self.peak_bytes {
+            self.repeats = self.repeats.saturating_add(1);
+        }
     }
 
     /// What the allocator can have at most, as far as is known.
