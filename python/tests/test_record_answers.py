@@ -52,8 +52,7 @@ def test_a_recorded_failure_needs_no_flags(cuda, conf, allocator, device_bytes):
     path = cuda.folder / "run.pickle.gz"
 
     [replay] = vramsim.replay(path)["devices"]
-    assert replay["exact"] and replay["noted"]["doubts"] == []
-    assert replay["compared"] == (allocator in ("pytorch", "vramsim-native"))
+    assert replay["compared"] and replay["exact"] and replay["noted"]["doubts"] == []
 
     answer = vramsim.explain(path, message)
     [oom], [device] = answer["ooms"], answer["devices"]

@@ -147,7 +147,7 @@ def replay(
 ) -> Answer:
     """Runs a snapshot's requests through our allocator, and compares each decision with PyTorch's.
 
-    The keywords are as for `whatif`. Each of the answer's "devices" has "exact".
+    The keywords are as for `whatif`. Each of the answer's "devices" has "compared" and "exact".
     """
     return ask("replay", [trace_input(trace)], locals())
 

@@ -53,7 +53,7 @@ pub struct FinalBlock {
 pub enum Difference {
     /// An event differs.
     Event {
-        /// What PyTorch did.
+        /// What the recording shows.
         recorded: Option<Outcome>,
         /// What our allocator did.
         computed: Option<Outcome>,

@@ -13,7 +13,7 @@ use crate::program::Step;
 use crate::replay::{Replay, Source};
 
 /// Our allocator's state just after one recorded event. It is PyTorch's up to the first divergence.
-/// Of a history that is not compared, it is the recorded state.
+/// Of a history of `compact`, it is the recorded state.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Moment<'a> {

@@ -2,12 +2,19 @@
 
 use std::collections::{BTreeMap, btree_map};
 use std::iter::Peekable;
+use std::ops::RangeInclusive;
 
-use vramsim_core::{Event, Result, Settings};
+use vramsim_core::{Event, Result, Settings, Stats};
+use vramsim_sim::SimDevice;
+use vramsim_traces::Recording;
 
+use crate::compare::{Cursor, Divergence, compare_final_state};
 use crate::interpreter::DEVICE;
 use crate::program::{Entry, Program, Step};
 use crate::simulated::{DriverAnswer, Simulation};
+
+/// Fetching events takes a lock, so they are compared in batches.
+const STEPS_PER_COMPARISON: usize = 128;
 
 /// All that it takes, beside the program, to get the same run again.
 #[derive(Clone, Debug)]
@@ -15,11 +22,20 @@ pub(super) struct Playback {
     pub settings: Settings,
     /// Whether the settings were given, and so override the recording's switches.
     pub keeps_settings: bool,
+    pub has_undeclared_uses: bool,
     pub device_bytes: u64,
     pub capacity_bytes: Option<u64>,
     pub limit_bytes: Option<u64>,
     /// By the event of the request.
     pub answers: BTreeMap<usize, DriverAnswer>,
+}
+
+/// What came of a run beside the recording.
+pub(super) struct Comparison {
+    pub first_divergence: Option<Divergence>,
+    /// The limits under which the run would give the same events.
+    pub limits: RangeInclusive<u64>,
+    pub stats: Stats,
 }
 
 pub(super) struct Player<'a> {
@@ -32,11 +48,36 @@ pub(super) struct Player<'a> {
 impl Playback {
     pub fn start(&self, program: &Program) -> Result<Player<'_>> {
         let settings = self.settings.clone();
+        let device = SimDevice::builder().undeclared_uses(self.has_undeclared_uses);
         let simulation =
-            Simulation::resume(program, settings, self.device_bytes, self.capacity_bytes)?;
+            Simulation::resume(device, program, settings, self.device_bytes, self.capacity_bytes)?;
         simulation.allocator.set_limit(DEVICE, self.limit_bytes)?;
         let answers = self.answers.iter().peekable();
         Ok(Player { simulation, playback: self, answers, computed: Vec::new() })
+    }
+
+    /// Runs the whole program, and compares its events with the recording's from `first` on.
+    pub fn compare(
+        &self,
+        program: &Program,
+        recording: &Recording<'_>,
+        first: usize,
+    ) -> Result<Comparison> {
+        let mut cursor = Cursor::new(&recording.events, recording.skipped, first);
+        let (mut player, mut agreed) = (self.start(program)?, Ok(()));
+        for entries in program.entries.chunks(STEPS_PER_COMPARISON) {
+            let computed = player.play(entries)?;
+            agreed = agreed.and_then(|()| cursor.follow(computed));
+        }
+        let allocator = &player.simulation.allocator;
+        agreed = agreed.and_then(|()| cursor.expect_at(recording.events.len()));
+        let segments = allocator.segments(DEVICE)?;
+        agreed = agreed.and_then(|()| compare_final_state(recording, &segments));
+        Ok(Comparison {
+            first_divergence: agreed.err(),
+            limits: allocator.equivalent_limits(DEVICE)?,
+            stats: allocator.stats(DEVICE)?,
+        })
     }
 }
 

@@ -1,24 +1,17 @@
 //! Replays one device's history.
 
-use std::ops::RangeInclusive;
-
 use vramsim_core::{Action, Backend, DeviceId, Settings, Stats};
 use vramsim_traces::{Recording, ScratchBlock, Snapshot, Usage};
 
-use crate::compact::CompactRecording;
-use crate::compare::{Cursor, Divergence, compare_final_state};
+use crate::compact;
+use crate::compare::Divergence;
 use crate::error::ReplayError;
 use crate::infer::{Inference, infer};
-use crate::inferred::{BoundKind, Inferred};
-use crate::interpreter::DEVICE;
+use crate::inferred::Inferred;
 use crate::options::Options;
-use crate::playback::Playback;
+use crate::playback::{Comparison, Playback};
 use crate::program::Program;
 use crate::settings::recorded_settings_under;
-use crate::trial::Trial;
-
-/// Fetching events takes a lock, so they are compared in batches.
-const STEPS_PER_COMPARISON: usize = 128;
 
 /// How one device's history replayed.
 #[derive(Clone, Debug)]
@@ -26,20 +19,20 @@ const STEPS_PER_COMPARISON: usize = 128;
 pub struct Replay {
     /// The length of the recorded history.
     pub events: usize,
-    /// Whether the allocator's decisions were compared with the recording's. Under `compact` they
-    /// are not, and only the requests are run.
+    /// Whether the allocator's decisions were compared with the recording's. They are not for a
+    /// history of `compact` that begins mid-run, of which only the requests are run.
     pub is_compared: bool,
-    /// Where our allocator first differed from PyTorch's; `None` if it never did.
+    /// Where our allocator first differed from the recording; `None` if it never did.
     pub first_divergence: Option<Divergence>,
     /// Our allocator's statistics at the end. The program runs on past a divergence.
     pub stats: Stats,
-    /// The most that was reserved: the history's own figure if nothing was compared, else ours.
+    /// The most that was reserved: the history's own figure under `compact`, else ours.
     pub recorded_peak_bytes: u64,
     /// What the snapshot did not say.
     pub inferred: Inferred,
     /// The requests and calls that were run.
     pub program: Program,
-    device: DeviceId,
+    pub(crate) device: DeviceId,
     pub(crate) source: Source,
 }
 
@@ -52,6 +45,17 @@ pub(crate) enum Source {
 }
 
 impl Replay {
+    /// Whether the history was recorded under `compact`. [`Self::visit`] then shows the recorded
+    /// states, whether or not our allocator repeats them.
+    pub fn is_of_compact(&self) -> bool {
+        matches!(self.source, Source::Recorded(_))
+    }
+
+    /// The event from which the states that [`Self::visit`] shows are not the recording's.
+    pub fn layout_unknown_from(&self) -> Option<usize> {
+        self.first_divergence.filter(|_| !self.is_of_compact()).map(|at| at.event)
+    }
+
     /// The history that was replayed, given the snapshot that it came from.
     pub fn recording<'a>(&self, snapshot: &'a Snapshot) -> Recording<'a> {
         let mut recording = Recording::new(snapshot, self.device);
@@ -97,7 +101,7 @@ pub fn replay(
     let (recorded, _) = recorded_settings_under(snapshot, options.torch_version);
     let recorded = recorded.map_err(ReplayError::RecordedSettings);
     if let Some(settings) = recorded.as_ref().ok().filter(|it| it.backend() == Backend::Compact) {
-        return read_compact(recording, device, settings, options).map(Some);
+        return compact::replay(&recording, device, settings, options).map(Some);
     }
     let as_recorded = recorded.clone().and_then(|settings| infer(&recording, &settings, options));
     let (settings, inference) = match (&options.settings, as_recorded) {
@@ -107,33 +111,6 @@ pub fn replay(
         (Some(given), _) => (given.clone(), infer(&recording, given, options)?),
     };
     run(&recording, device, inference, settings, options).map(Some)
-}
-
-fn read_compact(
-    recording: Recording<'_>,
-    device: DeviceId,
-    settings: &Settings,
-    options: &Options,
-) -> Result<Replay, ReplayError> {
-    let events = recording.events.len();
-    let recording = CompactRecording::new(recording, settings)?;
-    let (program, bounds) = (recording.program()?, recording.bounds());
-    let least = |kind| bounds.iter().find(|it| it.kind == kind).map(|it| *it.bytes.start());
-    let mut trial = Trial::new(options.settings.as_ref().unwrap_or(settings).clone());
-    trial.capacity_bytes = options.capacity_bytes.or(least(BoundKind::Capacity));
-    trial.limit_bytes = options.limit_bytes.or(least(BoundKind::Limit));
-    trial.keeps_start_layout = false;
-    Ok(Replay {
-        events,
-        is_compared: false,
-        first_divergence: None,
-        stats: trial.run(&program)?.stats,
-        recorded_peak_bytes: recording.peak_bytes(),
-        inferred: Inferred { bounds, ..Inferred::of_program(&program, 0) },
-        program,
-        device,
-        source: Source::Recorded(Box::new(settings.clone())),
-    })
 }
 
 fn run(
@@ -147,16 +124,19 @@ fn run(
         limit_bytes: limit_to_apply(&inference, &settings, options),
         settings: settings.with_torch_version(inference.version),
         keeps_settings: options.settings.is_some(),
+        has_undeclared_uses: true,
         device_bytes: inference.device_bytes,
         capacity_bytes: options.capacity_bytes,
         answers: inference.answers.clone(),
     };
     let is_as_inferred =
         options.settings.is_none() && playback.capacity_bytes.or(playback.limit_bytes).is_none();
-    let (first_divergence, limits, stats) =
+    let Comparison { first_divergence, limits, stats } =
         match inference.exact_stats.take().filter(|_| is_as_inferred) {
-            Some(stats) => (None, 0..=u64::MAX, *stats),
-            None => compare(recording, &inference, &playback)?,
+            Some(stats) => {
+                Comparison { first_divergence: None, limits: 0..=u64::MAX, stats: *stats }
+            }
+            None => playback.compare(&inference.program, recording, inference.first)?,
         };
     Ok(Replay {
         events: recording.events.len(),
@@ -169,29 +149,6 @@ fn run(
         device,
         source: Source::Played(Box::new(playback)),
     })
-}
-
-/// Runs the program afresh. Returns where it diverges, the limits under which it would give the
-/// same events, and its statistics.
-fn compare(
-    recording: &Recording<'_>,
-    inference: &Inference,
-    playback: &Playback,
-) -> Result<(Option<Divergence>, RangeInclusive<u64>, Stats), ReplayError> {
-    let events = &*recording.events;
-    let mut cursor = Cursor::new(events, recording.skipped, inference.first);
-    let mut agreed = Ok(());
-    let mut player = playback.start(&inference.program)?;
-    for entries in inference.program.entries.chunks(STEPS_PER_COMPARISON) {
-        let computed = player.play(entries)?;
-        agreed = agreed.and_then(|()| cursor.follow(computed));
-    }
-    let simulation = player.simulation;
-    agreed = agreed.and_then(|()| cursor.expect_at(events.len()));
-    let segments = simulation.allocator.segments(DEVICE)?;
-    agreed = agreed.and_then(|()| compare_final_state(recording, &segments));
-    let limits = simulation.allocator.equivalent_limits(DEVICE)?;
-    Ok((agreed.err(), limits, simulation.allocator.stats(DEVICE)?))
 }
 
 fn limit_to_apply(inference: &Inference, settings: &Settings, options: &Options) -> Option<u64> {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use vramsim_core::device::{CurrentDevice, DeviceApi, DeviceError, Workbench};
 use vramsim_core::{Allocator, Backend, DeviceId, DeviceStream, Error, Result, Settings, Stream};
 use vramsim_sim::{Progress, SimDevice, SimDeviceBuilder};
+use vramsim_traces::TraceEvent;
 
 use crate::interpreter::{DEVICE, Interpreter, Streams};
 use crate::program::{Program, StartSegment, Step, Work};
@@ -13,6 +14,9 @@ use crate::program::{Program, StartSegment, Step, Work};
 /// releasing a segment waits for all of that device's work.
 const WORK_DEVICE: DeviceId = DeviceId(1);
 
+/// The size of the simulated device when nothing shows the real one.
+pub(crate) const USUAL_TOTAL_BYTES: u64 = 256 << 30;
+
 /// What the driver decided during one request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct DriverAnswer {
@@ -20,6 +24,19 @@ pub(crate) struct DriverAnswer {
     pub address: Option<u64>,
     /// The most that the driver lets the allocator hold.
     pub capacity_bytes: Option<u64>,
+}
+
+impl DriverAnswer {
+    /// The address at which the allocator first grew for the request at `index`, if it did.
+    pub(crate) fn of_growth_before(events: &[TraceEvent], index: usize) -> Option<Self> {
+        let first = events.get(..index)?.iter().rev().take_while(|it| it.is_growth()).last()?;
+        Some(Self { address: Some(first.address), capacity_bytes: None })
+    }
+}
+
+/// PyTorch's programs need not declare every use.
+pub(crate) fn pytorch_device() -> SimDeviceBuilder {
+    SimDevice::builder().undeclared_uses(true)
 }
 
 pub(crate) type Simulation = Interpreter<SimDevice, SimStreams>;
@@ -78,12 +95,13 @@ impl Drop for SimStreams {
 impl Simulation {
     /// A simulation in the state in which the program's history began.
     pub(crate) fn resume(
+        builder: SimDeviceBuilder,
         program: &Program,
         settings: Settings,
         total_bytes: u64,
         capacity_bytes: Option<u64>,
     ) -> Result<Self> {
-        let mut simulation = Self::empty(SimDevice::builder(), program, settings, total_bytes)?;
+        let mut simulation = Self::empty(builder, program, settings, total_bytes)?;
         simulation.set_capacity(capacity_bytes);
         simulation.start(program, true)?;
         simulation.allocator.record_history(DEVICE, usize::MAX)?;
@@ -100,9 +118,7 @@ impl Simulation {
         // Other back ends queue work on the program's own streams, whose pace was not recorded.
         let uses_streams = settings.backend() != Backend::Native;
         let progress = if uses_streams { Progress::Immediate } else { Progress::Manual };
-        // A recording is of PyTorch, whose programs need not declare every use.
-        let sim =
-            builder.undeclared_uses(true).progress(progress).devices([total_bytes, 0]).build();
+        let sim = builder.progress(progress).devices([total_bytes, 0]).build();
         sim.set_current_device(CurrentDevice::Device(WORK_DEVICE))?;
         let allocator = Allocator::new(sim.clone(), settings)?;
         let streams = SimStreams { sim, total_bytes, uses_streams, finished: BTreeSet::new() };

@@ -9,7 +9,7 @@ use vramsim_traces::{MAX_DEVICE_BYTES, TraceEvent};
 
 use crate::interpreter::DEVICE;
 use crate::program::{Entry, Program, Step};
-use crate::simulated::{DriverAnswer, Simulation};
+use crate::simulated::{DriverAnswer, Simulation, pytorch_device};
 
 /// What each call costs on an H100, in nanoseconds. Granting access is paid for each handle, so it
 /// is counted with the mapping. Freeing a segment also waits for the GPU, which is not counted.
@@ -121,7 +121,7 @@ impl Trial<'_> {
 
     fn start(&self, program: &Program) -> Result<Simulation> {
         let total_bytes = self.capacity_bytes.unwrap_or(u64::MAX).min(MAX_DEVICE_BYTES);
-        let device = SimDevice::builder().seed(self.seed).vary_addresses(self.seed > 0);
+        let device = pytorch_device().seed(self.seed).vary_addresses(self.seed > 0);
         let mut simulation =
             Simulation::empty(device, program, self.settings.clone(), total_bytes)?;
         simulation.allocator.set_limit(DEVICE, self.limit_bytes)?;
@@ -136,11 +136,8 @@ impl Trial<'_> {
     }
 
     fn answer_to(&self, entry: &Entry) -> DriverAnswer {
-        let earlier = self.addresses_from.and_then(|events| events.get(..entry.event));
-        let earlier = earlier.filter(|_| matches!(entry.step, Step::Allocate { .. }));
-        let first_growth =
-            earlier.and_then(|events| events.iter().rev().take_while(|it| it.is_growth()).last());
-        DriverAnswer { address: first_growth.map(|event| event.address), capacity_bytes: None }
+        let events = self.addresses_from.filter(|_| matches!(entry.step, Step::Allocate { .. }));
+        events.and_then(|it| DriverAnswer::of_growth_before(it, entry.event)).unwrap_or_default()
     }
 }
 

@@ -101,7 +101,7 @@ fn run(command: Command, itself: &[OsString], out: &Terminal) -> Result<Next> {
         }
         Command::Replay { trace, conf, flags } => {
             let question = Question { conf, ..flags.question(None) };
-            out.print(ask::replay(&input(trace), &question, out)?)?.is_exact()
+            !out.print(ask::replay(&input(trace), &question, out)?)?.has_diverged()
         }
         Command::Record(arguments) => return Ok(Next::Launch(arguments.launch())),
         Command::Run(arguments) => return arguments.launch().map(Next::Launch),

@@ -26,7 +26,7 @@ impl Experiment<'_> {
         let keys = self.unused_keys();
         let caveats = that_hold([
             (RequestLog::of(run.snapshot).is_some(), Caveat::RequestLog),
-            (run.replay.first_divergence.is_some(), Caveat::InexactReplay),
+            (run.replay.layout_unknown_from().is_some(), Caveat::InexactReplay),
             (run.replay.inferred.start.is_some(), Caveat::StartsMidRun),
             (self.size.source == SizeSource::Recording && has_varied, Caveat::SizeChanged),
             (self.has_workspace_search(), Caveat::WorkspaceSearch),

@@ -110,13 +110,13 @@ impl<'a> Experiment<'a> {
         let kind = |settings: &Settings| (settings.backend(), settings.expandable_segments());
         let mut trial = Trial::new(self.settings.clone());
         (trial.capacity_bytes, trial.limit_bytes, trial.seed) = (size.capacity, size.limit, seed);
-        let is_compared = self.run.replay.is_compared;
-        trial.addresses_from = (seed == 0 && is_compared && self.is_recorded_allocator())
+        let is_native = !self.run.replay.is_of_compact();
+        trial.addresses_from = (seed == 0 && is_native && self.is_recorded_allocator())
             .then(|| self.run.snapshot.history(self.run.device));
         // Placing a mid-run history's first blocks anew hides their fragmentation, so the recorded
         // layout is kept wherever these settings can hold it.
         trial.keeps_start_layout =
-            kind(&self.settings) == kind(&self.run.settings) && is_compared && !self.is_edited;
+            kind(&self.settings) == kind(&self.run.settings) && is_native && !self.is_edited;
         trial
     }
 

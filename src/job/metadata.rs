@@ -192,12 +192,12 @@ impl RecordedMetadata {
         let Some(replay) = replay else { return usize::MAX };
         let mut sizes = self.capacity.into_iter().chain(self.limit);
         let is_held = sizes.all(|bytes| bytes >= replay.recorded_peak_bytes);
-        let is_shown = replay.is_compared
+        let is_shown = !replay.is_of_compact()
             || replay.inferred.bounds.iter().all(|bound| {
                 let noted = if bound.kind == BoundKind::Limit { self.limit } else { self.capacity };
                 noted.is_none_or(|bytes| bytes <= *bound.bytes.end())
             });
-        let diverged_at = replay.first_divergence.map_or(usize::MAX, |at| at.event);
+        let diverged_at = replay.layout_unknown_from().unwrap_or(usize::MAX);
         if is_held && is_shown { diverged_at } else { 0 }
     }
 

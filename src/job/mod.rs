@@ -216,7 +216,7 @@ impl<'a> Run<'a> {
         let end = last.map_or(0, |entry| entry.event + 1);
         let rest = self.snapshot.history(self.device).get(end..).unwrap_or_default();
         let has_more = rest.iter().any(|event| event.action == Action::Alloc);
-        if self.replay.first_divergence.is_none() || is_restore || !has_more {
+        if self.replay.layout_unknown_from().is_none() || is_restore || !has_more {
             return Ok(());
         }
         refuse(format!(

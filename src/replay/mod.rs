@@ -1,4 +1,4 @@
-//! Whether our allocator, given a recording's requests, does what PyTorch did.
+//! Whether our allocator, given a recording's requests, does what the recording shows.
 
 mod render;
 
@@ -40,12 +40,12 @@ pub struct DeviceReport {
     pub device: u32,
     /// The length of its history; 0 if that holds nothing to replay.
     pub events: usize,
-    /// Whether our allocator's decisions were compared with the recorded ones. They are not for an
-    /// RMM log, or a history that was recorded under `compact`.
+    /// Whether our allocator's decisions were compared with the recorded ones. They are not with no
+    /// history, for an RMM log, or for a history of `compact` that begins mid-run.
     pub compared: bool,
-    /// Whether nothing diverged.
+    /// Whether they were compared, and nothing diverged.
     pub exact: bool,
-    /// Where our allocator first differed from PyTorch's.
+    /// Where our allocator first differed from the recording.
     pub first_divergence: Option<Divergence>,
     /// The final `torch.cuda.memory_stats()`. With no history, only the current values that the
     /// segments show.
@@ -55,9 +55,9 @@ pub struct DeviceReport {
     pub inferred: Inferred,
     /// The metadata that `vramsim.record` added, which is used unless a flag is given.
     pub noted: RecordedMetadata,
-    /// The peak in a history that is not compared.
+    /// The recording's own peak of reserved bytes, if it is a history of `compact`.
     #[serde(skip)]
-    recorded_peak_bytes: u64,
+    compact_peak_bytes: Option<u64>,
 }
 
 /// The first place where our allocator and the recording differ.
@@ -66,7 +66,7 @@ pub struct DeviceReport {
 pub struct Divergence {
     /// The index in the device's recorded list, from 0; its length if all the events agree.
     pub event: usize,
-    /// What PyTorch did, or `None` if it did nothing more.
+    /// What the recording shows, or `None` if it has nothing more.
     pub recorded: Option<Observation>,
     /// What our allocator did, or `None` if it did nothing more.
     pub computed: Option<Observation>,
@@ -104,15 +104,20 @@ impl Report {
         })
     }
 
-    /// Whether no device diverged.
+    /// Whether some device was compared, and none diverged.
     pub fn is_exact(&self) -> bool {
-        self.devices.iter().all(|device| device.exact)
+        self.devices.iter().any(|device| device.compared) && !self.has_diverged()
+    }
+
+    /// Whether any device diverged.
+    pub fn has_diverged(&self) -> bool {
+        self.devices.iter().any(|device| device.first_divergence.is_some())
     }
 }
 
 impl DeviceReport {
     fn new(snapshot: &Snapshot, device: DeviceId, options: &Options) -> Result<Self, ReplayError> {
-        let uncompared = Self { device: device.0, exact: true, ..Self::default() };
+        let uncompared = Self { device: device.0, ..Self::default() };
         if snapshot.is_request_log {
             let memory_stats = request_log_stats(snapshot, device, options)?;
             return Ok(Self { events: snapshot.history(device).len(), memory_stats, ..uncompared });
@@ -127,8 +132,8 @@ impl DeviceReport {
             events: replay.events,
             compared: replay.is_compared,
             noted,
-            recorded_peak_bytes: replay.recorded_peak_bytes,
-            exact: replay.first_divergence.is_none(),
+            compact_peak_bytes: replay.is_of_compact().then_some(replay.recorded_peak_bytes),
+            exact: replay.is_compared && replay.first_divergence.is_none(),
             first_divergence: replay.first_divergence.map(|at| Divergence::new(snapshot, at)),
             memory_stats: replay.stats.to_torch_keys(),
             inferred: replay.inferred,

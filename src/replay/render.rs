@@ -11,6 +11,10 @@ use crate::text::{Mebibytes, Printable, counted, grouped, mib_range, or_empty};
 const HOW_TO_RECORD: &str = "\
 To record a history, run the job inside `with vramsim.record(\"run.pickle\"):`, or call
 torch.cuda.memory._record_memory_history() before it allocates.";
+const WHY_COMPACT_DIFFERS: &str = "  \
+This compares the recording with this version's backend:compact, and they agree up to that event.
+  A sound recording can differ: placement changes between versions of vramsim, and depends on
+  timing, captures and limits that a snapshot may not show. The other commands do not need a match.\n\n";
 const MAX_FRAMES: usize = 12;
 const MAX_LISTED_EVENTS: usize = 4;
 
@@ -63,22 +67,26 @@ impl Display for DeviceReport {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "Device {}: ", self.device)?;
         if self.events == 0 {
-            writeln!(f, "no history to replay. At dump time it held:\n")?;
+            writeln!(
+                f,
+                "not compared, since it has no history to replay. At dump time it held:\n"
+            )?;
             return self.write_figures(f).and_then(|()| self.write_notes(f));
         }
         let events = counted(self.events, "event");
         match &self.first_divergence {
             None if !self.compared => writeln!(
                 f,
-                "not compared. Its {events} were recorded under backend:compact, whose choices\n\
-                 depend on old mappings that no snapshot holds. The other commands work from its requests.\n\n  \
-                 The recording peaks at {} reserved. Run afresh, its requests give:",
-                Bytes(self.recorded_peak_bytes)
+                "not compared. Its {events} begin mid-run under backend:compact, whose choices\n\
+                 depend on old mappings that no snapshot holds. The other commands work from its requests.\n"
             )?,
-            None => writeln!(
-                f,
-                "exact. Over {events}, every block address, segment and OOM is PyTorch's.\n"
-            )?,
+            None => {
+                let whose = self.compact_peak_bytes.map_or("PyTorch's", |_| "as recorded");
+                writeln!(
+                    f,
+                    "exact. Over {events}, every block address, segment and OOM is {whose}.\n"
+                )?;
+            }
             Some(at) if at.event == self.events => {
                 writeln!(
                     f,
@@ -87,8 +95,16 @@ impl Display for DeviceReport {
             }
             Some(at) => writeln!(f, "diverged at event {} of {}.\n\n{at}", at.event, self.events)?,
         }
-        if !self.exact {
-            writeln!(f, "  Our allocator, run on to the end:")?;
+        match self.compact_peak_bytes.map(Bytes) {
+            _ if self.exact => {}
+            None => writeln!(f, "  Our allocator, run on to the end:")?,
+            Some(peak) => {
+                f.write_str(if self.compared { WHY_COMPACT_DIFFERS } else { "" })?;
+                writeln!(
+                    f,
+                    "  The recording peaks at {peak} reserved. Run afresh, its requests give:"
+                )?;
+            }
         }
         self.write_figures(f)?;
         self.write_notes(f)?;

@@ -147,10 +147,35 @@ fn real_jobs_are_run_again_from_their_requests() {
 }
 
 #[test]
+fn a_whole_history_is_compared_and_a_cut_one_is_not_called_exact() {
+    let context = TestContext::new();
+    for (conf, block_bytes) in [(COMPACT, 3 * MIB / 2), (GUARD, 1000)] {
+        let file = write_as_installed(&context, failed_job(conf, block_bytes, usize::MAX).0, conf);
+        assert_has!(device(&["replay", &file]), {"compared": true, "exact": true});
+        let file = write_as_installed(&context, failed_job(conf, block_bytes, 101).0, conf);
+        assert_has!(device(&["replay", &file]), {"compared": false, "exact": false});
+        vramsim(&["replay", &file]).assert_says(0, "not compared");
+    }
+}
+
+#[test]
+fn another_placement_diverges_and_the_other_commands_trust_the_recording() {
+    let (snapshot, ..) = failed_job("backend:compact,page_size_mb:8", 3 * MIB / 2, usize::MAX);
+    let context = TestContext::new();
+    let file = write_as_installed(&context, snapshot, COMPACT);
+    vramsim(&["replay", &file]).assert_says(1, "A sound recording can differ");
+    assert_has!(device(&["replay", &file]), {
+        "compared": true, "exact": false, "first_divergence/event": 0,
+        "first_divergence/recorded/size": 8 * MIB, "noted/limit": LIMIT, "noted/doubts": [],
+    });
+    assert_has!(explain(&[&file])["devices"][0], {"first_divergence": null, "peak/exact": true});
+}
+
+#[test]
 fn every_command_answers_for_a_job_on_compact() {
     let context = TestContext::new();
     let (file, _) = on_compact(&context, "bert_mlm.t4_batch2", COMPACT);
-    vramsim(&["replay", &file]).assert_says(0, "not compared");
+    vramsim(&["replay", &file]).assert_says(0, "segment and OOM is as recorded");
     let answer = explain(&[&file]);
     assert_eq!(answer["devices"][0]["peak"]["exact"], true);
     assert_says(&answer["next"][0], "Keep the settings");

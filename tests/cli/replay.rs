@@ -87,7 +87,7 @@ fn a_file_with_no_history_is_summarised() {
     assert_eq!(outcome.status, 0);
     insta::assert_snapshot!(outcome.stdout);
     let answer = replay_changed("compiled_graphs.default", &["--json"], forget).json();
-    assert_eq!(answer["devices"][0]["events"], 0);
+    assert_has!(answer["devices"][0], {"events": 0, "compared": false, "exact": false});
 }
 
 #[test]

@@ -19,9 +19,10 @@ fn racy_if_quick(gpu: &impl Device) -> Result {
 #[test]
 fn a_race_that_needs_one_timing_is_found_and_comes_again_from_its_seed() {
     let failure = check(racy_if_quick).unwrap_err();
-    let seed = failure.seed.unwrap();
-    Check::default().seeds(seed).run(racy_if_quick).unwrap();
-    assert_eq!(Check::default().seed(seed).run(racy_if_quick), Err(failure));
+    assert!(matches!(failure.cause, Cause::MissingWait(..)), "{failure}");
+    assert_eq!(Check::default().seed(failure.seed.unwrap()).run(racy_if_quick), Err(failure));
+    let passed = (0..100).filter(|&seed| Check::default().seed(seed).run(racy_if_quick).is_ok());
+    assert!((50..95).contains(&passed.count()));
 }
 
 #[test]

@@ -4,12 +4,12 @@ use rustc_hash::FxHashSet;
 use vramsim_core::{Action, Settings, SizeClass, Tag};
 use vramsim_traces::{Blocks, Inconsistency, Recording, Segments, TraceEvent};
 
+use crate::simulated::USUAL_TOTAL_BYTES;
+
 /// The function of PyTorch's CUDA graph trees that restores a pool's checkpoint.
 const RESTORE_FRAME: &str = "apply_checkpoint_execution_state_in_allocator";
 /// The driver may refuse an allocation with this much to spare.
 const DRIVER_SLACK_BYTES: u64 = 64 << 20;
-/// The size of the simulated device when nothing shows the real one.
-const USUAL_TOTAL_BYTES: u64 = 256 << 30;
 
 pub(super) struct Evidence<'a> {
     pub recording: &'a Recording<'a>,

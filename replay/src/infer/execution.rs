@@ -11,7 +11,7 @@ use super::start::Start;
 use crate::compare::{Cursor, Divergence};
 use crate::interpreter::DEVICE;
 use crate::program::Entry;
-use crate::simulated::{DriverAnswer, Simulation};
+use crate::simulated::{DriverAnswer, Simulation, pytorch_device};
 
 /// A limit that refuses nothing. Unlike no limit at all, it keeps garbage collection running.
 pub(super) const NO_LIMIT: u64 = u64::MAX;
@@ -37,7 +37,8 @@ impl<'a> Execution<'a> {
     pub fn new(start: &Start<'a>, guess: &'a Guess) -> Result<Self> {
         let (evidence, program) = (start.evidence, start.program(guess));
         let settings = evidence.settings.clone().with_torch_version(guess.version);
-        let simulation = Simulation::resume(&program, settings, evidence.device_bytes, None)?;
+        let simulation =
+            Simulation::resume(pytorch_device(), &program, settings, evidence.device_bytes, None)?;
         simulation.allocator.set_limit(DEVICE, Some(NO_LIMIT))?;
         let entries = Vec::with_capacity(evidence.recording.events.len() * 3 / 4);
         let transcript = Some(Transcript { entries, ..Transcript::default() });

@@ -75,6 +75,28 @@ fn streams_pools_and_ooms_replay_under_each_setting() {
 }
 
 #[test]
+fn compact_replays_with_room_and_under_a_limit() {
+    for conf in ["backend:compact", "backend:compact,guard_blocks:True"] {
+        for (seed, limit_bytes) in (0..6).zip([None, Some(200 << 20)].into_iter().cycle()) {
+            let (allocator, mut recorder) = (allocator(conf), Recorder::default());
+            recorder.record(&allocator, usize::MAX).unwrap();
+            allocator.set_limit(DEVICE, limit_bytes).unwrap();
+            drop(churn(&allocator, seed, Tag::NONE));
+            allocator.empty_cache().unwrap();
+            // It maps more than the call released, as a request that moves pages does.
+            let _large = allocator.allocate(1 << 30, DEVICE.default_stream());
+            let _held = churn(&allocator, seed + 1, Tag::NONE);
+            let mut options = Options::default();
+            options.limit_bytes = limit_bytes;
+            let snapshot = recorder.snapshot(&allocator, conf).unwrap();
+            let replayed = replay(&snapshot, DEVICE, &options).unwrap().unwrap();
+            assert!(replayed.is_compared);
+            assert_eq!(replayed.first_divergence, None, "{conf}, seed {seed}");
+        }
+    }
+}
+
+#[test]
 fn a_history_that_starts_late_or_is_cut_replays() {
     let (allocator, mut recorder) = (allocator(""), Recorder::default());
     let _before = churn(&allocator, 0, Tag::NONE);

@@ -66,7 +66,7 @@ pub(super) fn collect(
 
 /// The limits under which the history is what it is, and this request fails.
 fn limit_range(replay: &Replay, reserved_bytes: u64, segment_bytes: u64) -> Option<[u64; 2]> {
-    if replay.first_divergence.is_some() {
+    if replay.layout_unknown_from().is_some() {
         return Some([reserved_bytes, reserved_bytes + segment_bytes - 1]);
     }
     let bound = replay.inferred.bounds.iter().find(|bound| bound.kind != BoundKind::Capacity)?;

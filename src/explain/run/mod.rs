@@ -119,8 +119,7 @@ impl<'a> Subject<'a> {
                 || RecordedMetadata::read(self.snapshot, self.device),
                 |run| run.noted.clone(),
             ),
-            first_divergence: replay
-                .and_then(|replay| Some(replay.first_divergence.as_ref()?.event)),
+            first_divergence: replay.and_then(Replay::layout_unknown_from),
             starts_mid_run: replay.is_some_and(|replay| replay.inferred.start.is_some()),
             recording_cut_short: self.run.is_some_and(|run| run.fatal_oom.is_some()),
             has_stacks: sites.has_stacks(),
@@ -131,7 +130,7 @@ impl<'a> Subject<'a> {
             peak_of_live: None,
             failures: 0,
             retries: replay
-                .filter(|it| it.is_compared)
+                .filter(|it| !it.is_of_compact())
                 .map_or(0, |replay| replay.stats.num_alloc_retries),
             steps: Vec::new(),
             growth: None,
@@ -195,7 +194,7 @@ impl<'a> Subject<'a> {
         sites: &mut Sites<'_>,
     ) -> Result<BTreeMap<usize, Moment>, ReplayError> {
         let history = self.history();
-        let diverged_at = replay.first_divergence.as_ref().map_or(usize::MAX, |at| at.event);
+        let diverged_at = replay.layout_unknown_from().unwrap_or(usize::MAX);
         let last_change = history.iter().rposition(TraceEvent::names_memory).unwrap_or(0);
         let has_final_state = self.snapshot.segments_of(self.device).next().is_some();
         let mut moments = BTreeMap::new();

@@ -143,7 +143,7 @@ pub(super) fn spikes(
         let (event, bytes) = (block.event, block.size_bytes);
         // Under `compact`, most unmaps only move pages.
         let was_released =
-            block.is_released && (replay.is_compared || replay.empties_cache_after(&block));
+            block.is_released && (!replay.is_of_compact() || replay.empties_cache_after(&block));
         let site = sites.of_event(event);
         let could_convolve = !site.has_lines() || format!("{site}").to_lowercase().contains("conv");
         let benchmark = was_released && (could_convolve || site.probable_workspace);

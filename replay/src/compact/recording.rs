@@ -1,20 +1,19 @@
-//! Reads a history that was recorded under `compact`, for its requests and its bounds.
-//!
-//! Nothing is compared. Where `compact` puts a block depends on the old mappings that it keeps and
-//! on whether an unmap was a move or a release, and a snapshot records neither.
+//! Reads a history that was recorded under `compact`: its requests, calls, bounds and addresses.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use vramsim_core::{Action, PoolId, Settings};
 use vramsim_traces::{Blocks, Inconsistency, Recording, Segments, State, TraceEvent, Usage};
 
 use crate::inferred::{Bound, BoundKind};
 use crate::interpreter::DEVICE;
-use crate::program::{Layout, Program, Slot, StartSegment, Step, Work};
+use crate::program::{Entry, Layout, Program, Slot, StartSegment, Step, Work};
+use crate::simulated::{DriverAnswer, USUAL_TOTAL_BYTES};
 use crate::steps::{self, Steps};
 
+const PAGE_BYTES: u64 = 4 << 20;
 /// A request can need this much beyond its size, in the pages at its two ends.
-const PAGE_SLACK_BYTES: u64 = 8 << 20;
+const PAGE_SLACK_BYTES: u64 = 2 * PAGE_BYTES;
 
 /// A recording under `compact`, with its segments and blocks.
 pub(crate) struct CompactRecording<'a> {
@@ -44,6 +43,34 @@ impl<'a> CompactRecording<'a> {
 
     pub fn peak_bytes(&self) -> u64 {
         self.segments.peak_bytes_from(0).max(self.segments.start_bytes())
+    }
+
+    /// A size for the simulated device, whose ranges must fit between the recorded ones. A range is
+    /// 9/8 of its device and fills from its start, so memory that touches no earlier memory begins one.
+    pub fn device_bytes(&self, known_bytes: Option<u64>) -> u64 {
+        let (peak_bytes, mut ends) = (self.peak_bytes(), BTreeMap::<u64, u64>::new());
+        for event in self.recording.events.iter().filter(|it| it.action == Action::SegmentMap) {
+            let below = ends.range(..=event.address).next_back();
+            let holder =
+                below.filter(|(_, end)| event.address.saturating_sub(**end) <= PAGE_SLACK_BYTES);
+            let end = ends.entry(holder.map_or(event.address, |(&base, _)| base)).or_default();
+            *end = event.address.saturating_add(event.size_bytes).max(*end);
+        }
+        let distances = ends.keys().zip(ends.keys().skip(1)).map(|(low, high)| high - low);
+        let fitting = distances.map(|bytes| (bytes - bytes % PAGE_BYTES) / 9 * 8);
+        let usual_bytes = USUAL_TOTAL_BYTES.max(peak_bytes.saturating_mul(2));
+        fitting
+            .filter(|&bytes| bytes >= peak_bytes)
+            .fold(known_bytes.unwrap_or(usual_bytes), u64::min)
+    }
+
+    /// Where the driver put each new range, by the event of its request. A range fills from its start.
+    pub fn answers(&self) -> BTreeMap<usize, DriverAnswer> {
+        let events = &*self.recording.events;
+        let requests = self.recording.indexed_events().filter(|(_, event)| event.is_request());
+        let answers = requests
+            .filter_map(|(index, _)| Some((index, DriverAnswer::of_growth_before(events, index)?)));
+        answers.collect()
     }
 
     /// An OOM with enough memory free shows a limit, and any other a capacity. The last of each counts.
@@ -78,7 +105,8 @@ impl<'a> CompactRecording<'a> {
         initial.sort_by_key(|block| block.address);
         let start_pending =
             steps::pending_at_start(&self.recording, &self.blocks, initial.into_iter());
-        Ok(Program { start, start_pending, entries: self.steps().entries, ..Program::default() })
+        let entries = self.entries(&BTreeSet::new());
+        Ok(Program { start, start_pending, entries, ..Program::default() })
     }
 
     fn start_segments(&self, state: &State<'_>) -> Vec<StartSegment> {
@@ -92,21 +120,35 @@ impl<'a> CompactRecording<'a> {
         segments.collect()
     }
 
-    fn steps(&self) -> Steps {
+    /// The steps. The releases right before each `corrected` request get the less likely
+    /// explanation, and so do completed frees: that it waited for them.
+    pub fn entries(&self, corrected: &BTreeSet<usize>) -> Vec<Entry> {
         let (recording, blocks) = (&self.recording, &self.blocks);
         let (mut steps, mut releases) = (Steps::default(), Releases::default());
+        let mut awaited = Vec::new();
         for (index, event) in recording.indexed_events() {
             let pool = self.pool_of(index);
             if event.is_request() {
+                releases.is_corrected = corrected.contains(&index);
                 std::mem::take(&mut releases).write_call(&mut steps, Some((event, pool)));
                 steps.set_scope(index, pool);
                 steps.request(blocks, index, event);
+                awaited.drain(..).for_each(|work| steps.push(index, Step::Finish(work)));
             } else if recording.starts_free(event) {
                 std::mem::take(&mut releases).write_call(&mut steps, None);
                 let work = steps::work_after(recording, blocks, index);
                 steps.free(blocks, index, Some(work).filter(|work| work.0 > index as u64 + 1));
             } else if let Some(block) = blocks.of_event(index) {
-                if block.free_requested().is_none_or(|asked| asked + 1 < index) {
+                if block.free_requested().is_some_and(|asked| asked + 1 == index) {
+                    continue;
+                }
+                let is_corrected = corrected.range(index..).next().is_some_and(|&request| {
+                    recording.events[index..request].iter().all(|it| it.action == event.action)
+                });
+                // A request polls before it releases anything, so it waited for any later free.
+                if releases.first.is_some() || is_corrected {
+                    awaited.push(Work(index as u64));
+                } else {
                     write_completion(&mut steps, index);
                 }
             } else if event.action == Action::SegmentFree
@@ -119,7 +161,7 @@ impl<'a> CompactRecording<'a> {
             }
         }
         releases.write_call(&mut steps, None);
-        steps
+        steps.entries
     }
 }
 
@@ -139,6 +181,7 @@ struct Releases {
     first: Option<usize>,
     reserved_change: i128,
     private_pools: BTreeSet<PoolId>,
+    is_corrected: bool,
 }
 
 impl Releases {
@@ -156,7 +199,8 @@ impl Releases {
         let Some(first) = self.first else { return };
         self.private_pools.retain(|&pool| request.is_none_or(|(_, own)| own != pool));
         let has_failed = request.is_some_and(|(request, _)| request.action == Action::Oom);
-        if (self.reserved_change < 0 && !has_failed) || !self.private_pools.is_empty() {
+        let is_likely = self.reserved_change < 0 && !has_failed;
+        if is_likely != self.is_corrected || !self.private_pools.is_empty() {
             let event = steps.entries.last().map_or(first, |last| last.event.max(first));
             steps.set_scope(event, PoolId::DEFAULT);
             self.private_pools.into_iter().for_each(|it| steps.push(event, Step::ReleasePool(it)));
