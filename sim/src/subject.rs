@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use vramsim_core::{
     Allocator, Block, DeviceId, DeviceStream, Pool, PoolId, PoolOptions, PoolScope, Request,
-    Result, SegmentInfo, SegmentSource, Settings, Stats, Warning,
+    Result, SegmentInfo, SegmentSource, Settings, Stats, Stream, Warning,
 };
 
 use crate::check::Watched;
@@ -173,7 +173,8 @@ impl Handles {
     /// `None` when a handle is missing.
     fn try_call(&mut self, command: &Command) -> Option<Result<Reply>> {
         let done = match *command {
-            Command::Allocate { block, request } => {
+            Command::Allocate { block, mut request } => {
+                request.stream = as_named(request.stream);
                 return Some(self.allocator()?.request(request).map(|handle| {
                     let (address, size_bytes) = (handle.address(), handle.size_bytes());
                     self.blocks.insert(block, handle);
@@ -190,7 +191,9 @@ impl Handles {
                 }));
             }
             Command::Free { block } => self.blocks.remove(&block)?.free(),
-            Command::Record { block, user } => self.blocks.get(&block)?.record_stream(user),
+            Command::Record { block, user } => {
+                self.blocks.get(&block)?.record_stream(as_named(user))
+            }
             Command::Enter { scope, pool, device } => {
                 let opened = self.pools.get(&pool)?.enter(device);
                 opened.map(|handle| self.scopes.extend([(scope, handle)]))
@@ -216,16 +219,21 @@ impl Handles {
     }
 }
 
+/// A program has one handle for every thread's own default stream, and the allocator resolves it.
+fn as_named(on: DeviceStream) -> DeviceStream {
+    if on.stream.is_of_a_thread() { on.device.stream(Stream::PER_THREAD) } else { on }
+}
+
 /// Carries out a command that involves no handle.
 fn call_directly(allocator: &Allocator<Watched>, command: &Command) -> Result<Reply> {
     let (raw, done) = (allocator.raw(), |()| Reply::Done);
     match *command {
         Command::FreeAddress { device, address } => raw.free(device, address).map(done),
         Command::RecordAddress { device, address, user } => {
-            raw.record_stream(device, address, user).map(done)
+            raw.record_stream(device, address, as_named(user)).map(done)
         }
         Command::OfferWorkspace { stream } => {
-            allocator.workspace_offer_bytes(stream).map(Reply::Number)
+            allocator.workspace_offer_bytes(as_named(stream)).map(Reply::Number)
         }
         Command::Checkpoint { device, pool } => {
             raw.checkpoint_pool(device, pool).map(Reply::Segments)

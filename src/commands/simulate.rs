@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use vramsim_core::{Backend, Settings};
 use vramsim_sim::Path;
-use vramsim_sim::simulate::{Bug, Plan, Shard, Summary, simulate};
+use vramsim_sim::simulate::{Bug, MOST_STEPS, Plan, Shard, Summary, simulate};
 use vramsim_sim::subject::shipped;
 
 use super::terminal::Terminal;
@@ -37,6 +37,9 @@ pub struct Arguments {
     /// Run only native, cudaMallocAsync or compact [default: each seed picks one].
     #[arg(long, value_name = "NAME", value_parser = parse_backend)]
     backend: Option<Backend>,
+    /// Run every program of this many steps over two streams, in place of random ones.
+    #[arg(long, value_name = "STEPS", value_parser = clap::value_parser!(u32).range(1..=i64::from(MOST_STEPS)))]
+    exhaustive: Option<u32>,
 }
 
 fn parse_backend(text: &str) -> Result<Backend, &'static str> {
@@ -55,8 +58,12 @@ fn parse_duration(text: &str) -> Result<Duration, &'static str> {
 
 pub fn run(arguments: &Arguments, terminal: &Terminal) -> Result<bool> {
     let default_runs = if arguments.time.is_some() { u64::MAX } else { DEFAULT_RUNS };
-    let mut plan = Plan::new(arguments.seed, arguments.runs.map_or(default_runs, NonZeroU64::get));
-    plan.backend = arguments.backend;
+    let mut plan = match arguments.exhaustive {
+        Some(steps) => Plan::exhaustive(steps, arguments.backend),
+        None => Plan::new(0, default_runs),
+    };
+    (plan.seed, plan.backend) = (arguments.seed, arguments.backend);
+    plan.runs = arguments.runs.map_or(plan.runs, NonZeroU64::get);
     plan.shard = arguments.shard.unwrap_or(plan.shard);
     plan.jobs = arguments.jobs.or(std::thread::available_parallelism().ok()).unwrap_or(plan.jobs);
     if plan.runs_in_shard() == 0 {
@@ -72,7 +79,7 @@ pub fn run(arguments: &Arguments, terminal: &Terminal) -> Result<bool> {
     let summary = without_panic_messages(|| simulate(&plan, &shipped, &goes_on));
     progress.finish_and_clear();
     ensure!(summary.unrun == 0, "the allocator could not be built in {} runs", summary.unrun);
-    Ok(terminal.print(Answer::new(&summary, plan.backend))?.violations.is_empty())
+    Ok(terminal.print(Answer::new(&summary, &plan))?.violations.is_empty())
 }
 
 /// A panic in a run is reported as a violation, and shrinking repeats it hundreds of times.
@@ -104,14 +111,16 @@ struct Violation {
 }
 
 impl Answer {
-    fn new(summary: &Summary, backend: Option<Backend>) -> Self {
-        let flag = backend.map(|backend| format!(" --backend {backend}")).unwrap_or_default();
+    fn new(summary: &Summary, plan: &Plan) -> Self {
+        let backend = plan.backend.map(|backend| format!(" --backend {backend}"));
+        let steps = plan.steps.map(|steps| format!(" --exhaustive {steps}"));
+        let flags: String = backend.into_iter().chain(steps).collect();
         let violation = |Bug { seed, runs, finding, .. }: &Bug| Violation {
             rule: finding.violation.rule.name(),
             message: finding.violation.message.clone(),
             seed: *seed,
             runs: *runs,
-            command: format!("vramsim simulate --seed {seed} --runs 1{flag}"),
+            command: format!("vramsim simulate --seed {seed} --runs 1{flags}"),
             scenario: finding.scenario.to_string(),
         };
         Self {

@@ -39,6 +39,13 @@ fn a_back_end_can_be_forced() {
 }
 
 #[test]
+fn every_short_program_can_be_run() {
+    assert_has!(simulate("--exhaustive 1"), {"runs": 96, "violations": []});
+    assert_has!(simulate("--exhaustive 2 --backend native"), {"runs": 512});
+    assert_eq!(TestContext::new().run("simulate --exhaustive 16").status, 2);
+}
+
+#[test]
 fn a_time_budget_has_any_unit_or_none() {
     for time in ["90", "1.5h", "10M", "2min"] {
         assert_eq!(simulate(&format!("--runs 1 --time {time}"))["runs"], 1);

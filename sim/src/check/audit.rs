@@ -84,7 +84,7 @@ impl Checker {
             ("inactive_split_bytes", said.inactive_split_bytes, listed.inactive_split_bytes),
         ];
         // Other back ends may list one page twice, or split memory in their own way.
-        self.compare(device, &truths[..if self.follows_pytorch { 6 } else { 4 }]);
+        self.compare(device, &truths[..if self.promises.follows_pytorch() { 6 } else { 4 }]);
     }
 
     fn check_listed_block(&mut self, segment: &SegmentInfo, block: &BlockInfo) {

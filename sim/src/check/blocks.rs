@@ -26,6 +26,7 @@ pub(super) struct Grant {
     pub size_bytes: u64,
     pub requested_bytes: u64,
     pub pool: PoolId,
+    pub is_workspace: bool,
 }
 
 pub(super) struct Live {
@@ -88,6 +89,7 @@ impl Checker {
             self.take_piece(&mut block, piece);
         }
         self.keep_out_of_graphs(&block);
+        self.freed_workspaces.retain(|freed| freed.address != address);
         self.devices[id.device.0 as usize].count_in(&grant);
         self.blocks.insert(address, block);
         self.note_captured_use(id, queue, true);
@@ -106,7 +108,7 @@ impl Checker {
                 }
             };
             for stamp in stamps.iter() {
-                if !self.order.precedes(stamp, block.queue) {
+                if !self.will_precede(stamp, block.queue) {
                     let work = self.order.describe(stamp);
                     let message = format!("{address:#x} was handed out while {work} may use it");
                     self.report(Rule::EarlyReuse, message);
@@ -121,9 +123,15 @@ impl Checker {
         self.owners.insert(piece, Owner::Block(address));
     }
 
+    /// Whether the queue's next work comes after the stamp, by a wait or by the program's promise.
+    fn will_precede(&self, stamp: Stamp, queue: QueueId) -> bool {
+        self.order.precedes(stamp, queue) || self.order.queues[queue].promised.covers(stamp)
+    }
+
     pub(super) fn note_record(&mut self, id: BlockId, user: DeviceStream) {
         let queue = self.order.queue(user);
         let is_outside_capture = self.order.queues[queue].capture.is_none();
+        self.order.queues[queue].is_recorded = true;
         self.paths.reach_if(user.device != id.device, Path::RecordAcrossDevices);
         let Some(block) = self.blocks.get_mut(&id.address) else { return };
         if !block.recorded.contains(&(queue, is_outside_capture)) {
@@ -139,10 +147,20 @@ impl Checker {
         self.order.precedes(stamp, block.queue) || block.recorded.iter().any(is_recorded)
     }
 
+    /// Whether PyTorch allows the use to stay undeclared, as the block's own stream can wait for it.
+    fn may_be_undeclared(&self, block: &Live, stamp: Stamp) -> bool {
+        self.has_undeclared_uses
+            && !stamp.is_captured()
+            && !self.order.queues[block.queue].is_destroyed
+            && self.order.queues[stamp.queue()].stream.device == block.id.device
+    }
+
     /// The caller's bug, if the block were freed now, with the stream that it concerns.
     pub(crate) fn free_hazard(&self, id: BlockId) -> Option<(Violation, DeviceStream)> {
         let block = self.live(id)?;
-        let stamp = block.uses.iter().find(|&stamp| !self.is_declared(block, stamp))?;
+        let is_allowed =
+            |stamp| self.is_declared(block, stamp) || self.may_be_undeclared(block, stamp);
+        let stamp = block.uses.iter().find(|&stamp| !is_allowed(stamp))?;
         let (address, work) = (id.address, self.order.describe(stamp));
         let message = format!("the block at {address:#x} was freed while {work} may use it");
         let user = self.order.queues[stamp.queue()].stream;
@@ -153,9 +171,23 @@ impl Checker {
     pub(super) fn remove_block(&mut self, id: BlockId) {
         self.violations.extend(self.free_hazard(id).map(|(violation, _)| violation));
         let Some(block) = self.blocks.remove(&id.address) else { return };
+        for stamp in block.uses.iter() {
+            if self.may_be_undeclared(&block, stamp) && !self.is_declared(&block, stamp) {
+                self.paths.reach(Path::UndeclaredUse);
+                self.order.queues[block.queue].promised.add(stamp);
+            }
+        }
+        if block.grant.is_workspace {
+            self.freed_workspaces.push(id);
+            self.call.ends_workspace = self.call.is_free && block.recorded.is_empty();
+        }
+        let is_cached = self.call.is_free && block.recorded.is_empty() && !block.grant.is_workspace;
+        self.just_freed = is_cached.then_some(block.grant);
         let recorded = block.recorded.iter().filter(|&&(_, is_outside)| is_outside);
         let queues = recorded.map(|&(queue, _)| queue).chain([block.queue]);
-        let declared = block.uses.iter().filter(|&stamp| self.is_declared(&block, stamp));
+        let declared = block.uses.iter().filter(|&stamp| {
+            self.is_declared(&block, stamp) || self.may_be_undeclared(&block, stamp)
+        });
         let work = queues.map(|queue| self.order.queue_end(queue)).chain(declared);
         let mut stamps = Stamps::default();
         stamps.extend(work.chain(block.inherited.iter()).filter(|&s| !self.order.is_finished(s)));
@@ -217,11 +249,24 @@ impl Checker {
         self.first_use_hazard(block, queue)
     }
 
-    pub(super) fn first_use_hazard(&self, block: &Live, queue: QueueId) -> Option<Violation> {
+    /// Work of the memory's last owners that a kernel on the queue would race with.
+    fn unawaited(&self, block: &Live, queue: QueueId) -> Option<Stamp> {
         // Queued work matters to a graph only when it is launched.
         let is_captured = self.order.queues[queue].capture.is_some();
         let mut earlier = block.inherited.iter().filter(|s| s.is_captured() == is_captured);
-        let work = self.order.describe(earlier.find(|&stamp| !self.order.precedes(stamp, queue))?);
+        earlier.find(|&stamp| !self.order.precedes(stamp, queue))
+    }
+
+    /// A stream that `user` must wait for before it uses the block.
+    pub(crate) fn stream_to_await(&self, id: BlockId, user: DeviceStream) -> Option<DeviceStream> {
+        let block = self.live(id)?;
+        let stamp = self.unawaited(block, self.order.find(user)?)?;
+        let is_ordered = self.order.precedes(stamp, block.queue);
+        Some(self.order.queues[if is_ordered { block.queue } else { stamp.queue() }].stream)
+    }
+
+    pub(super) fn first_use_hazard(&self, block: &Live, queue: QueueId) -> Option<Violation> {
+        let work = self.order.describe(self.unawaited(block, queue)?);
         let message = format!("the block at {:#x} is used before earlier {work}", block.id.address);
         Some(Violation::new(Rule::MissingWait, message))
     }

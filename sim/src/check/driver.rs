@@ -4,11 +4,12 @@ use vramsim_core::device::{
     CaptureId, CurrentDevice, DeviceError, DriverPool, EventHandle, GraphHandle, MemoryInfo,
     PhysicalHandle,
 };
-use vramsim_core::{DeviceId, Stream};
+use vramsim_core::{DeviceId, DeviceStream, Stream};
 
 use super::memory::{Origin, Token};
-use super::order::{QueueId, Stamps};
+use super::order::{Queue, QueueId, Stamps};
 use super::owners::Owner;
+use super::promises::Backend;
 use super::{Checker, Path, Rule};
 use crate::device::Call;
 
@@ -31,6 +32,7 @@ pub(super) enum Seen {
     PoolGone(DriverPool),
     EventMade(EventHandle),
     EventState(EventHandle, bool),
+    EventAwaited(EventHandle),
     EventGone(EventHandle),
     RecordedForDevice(EventHandle),
     DeviceIdle,
@@ -38,6 +40,7 @@ pub(super) enum Seen {
     // The rest happen on a stream.
     StreamGone,
     StreamIdle,
+    StreamAwaited,
     Work,
     Recorded(EventHandle),
     Waits(EventHandle),
@@ -63,10 +66,44 @@ impl Checker {
             _ => DeviceId(0),
         };
         let queue = stream.map(|stream| self.order.queue(device.stream(stream)));
+        if let Some(queue) = queue.filter(|_| self.call.is_open) {
+            self.check_named_stream(call, queue, result);
+        }
         match (result, queue) {
             (Ok(seen), None) => self.see_success(seen, device),
             (Ok(seen), Some(queue)) => self.see_on_queue(seen, queue),
             (Err(&error), _) => self.see_failure(call, queue, error),
+        }
+    }
+
+    /// Whether a stream may be gone without the driver's knowledge, or is another thread's.
+    fn may_have_vanished(&self, queue: QueueId) -> bool {
+        let Queue { stream: DeviceStream { stream, .. }, is_borrowed, .. } =
+            self.order.queues[queue];
+        is_borrowed || (stream.is_of_a_thread() && stream != self.own_default_stream)
+    }
+
+    fn check_named_stream(
+        &mut self,
+        call: Option<Call>,
+        queue: QueueId,
+        result: Result<Seen, &DeviceError>,
+    ) {
+        let Queue { stream, capture, is_recorded, .. } = self.order.queues[queue];
+        let name = call.map_or("a call", Call::name);
+        // PyTorch too names a block's recorded streams, and frees to a driver pool on its own.
+        let is_asked = self.call.stream == Some(stream)
+            || is_recorded
+            || self.promises.backend == Backend::DriverPool;
+        if !is_asked && self.may_have_vanished(queue) {
+            let message = format!("{name} named {}, which may be gone", self.order.name(queue));
+            self.report(Rule::BorrowedStream, message);
+        }
+        if let Ok(Seen::Recorded(_) | Seen::AllocatedInOrder(..) | Seen::FreedInOrder(_)) = result
+            && capture.is_some()
+            && self.has_only_foreign_captures()
+        {
+            self.see_disturbed_capture(name);
         }
     }
 
@@ -79,7 +116,14 @@ impl Checker {
         }
         match seen {
             Seen::Switched(current) => self.see_switch(current),
-            Memory(info) => self.devices[device.0 as usize].memory = Some(info),
+            Memory(info) => {
+                self.devices[device.0 as usize].memory = Some(info);
+                self.call.free_bytes = Some(info.free_bytes);
+            }
+            Seen::EventAwaited(event) => {
+                self.see_host_wait(Call::SynchronizeEvent, |it| it.order.before_event(event));
+                self.order.finish_event(event);
+            }
             EventMade(event) if self.call.is_open => self.keep(Token::Event(event), device),
             Seen::EventState(event, true) => self.order.finish_event(event),
             Seen::EventState(_, false) => self.paths.reach(Path::FreeStillPending),
@@ -88,7 +132,7 @@ impl Checker {
                 self.memory.tokens.remove(&Token::Event(event));
             }
             Seen::RecordedForDevice(event) => self.order.record_for_device(event, device),
-            DeviceIdle => self.order.finish_device(device),
+            DeviceIdle => self.see_device_wait(Call::SynchronizeDevice, device),
             Seen::StreamMade(stream) => drop(self.order.add_queue(device.stream(stream))),
             Seen::RangeMade(address) => self.keep(Token::Addresses(address), device),
             Seen::RangeGone(address) => drop(self.memory.tokens.remove(&Token::Addresses(address))),
@@ -116,7 +160,7 @@ impl Checker {
             Seen::Freed(address) => {
                 if let Some(extent) = self.memory.remove_first(address..address.saturating_add(1)) {
                     self.call.has_released = true;
-                    self.order.finish_device(extent.device);
+                    self.see_device_wait(Call::Free, extent.device);
                     self.check_release(extent.piece, None);
                 }
             }
@@ -143,9 +187,14 @@ impl Checker {
         match seen {
             Seen::StreamGone => self.order.queues[queue].is_destroyed = true,
             Seen::StreamIdle => self.order.finish_queue(queue),
+            Seen::StreamAwaited => {
+                let awaited = |it: &Self| it.order.queues[queue].queued.clone();
+                self.see_host_wait(Call::SynchronizeStream, awaited);
+                self.order.finish_queue(queue);
+            }
             Seen::Work => drop(self.order.submit(queue)),
             Seen::Recorded(event) => self.order.record(event, queue),
-            Seen::Waits(event) => self.order.wait(queue, event),
+            Seen::Waits(event) => self.see_stream_wait(queue, event),
             Seen::AllocatedInOrder(address, size_bytes, pool) => {
                 let home = self.memory.tokens.get(&Token::Pool(pool)).copied();
                 let device = home.unwrap_or(self.order.queues[queue].stream.device);
@@ -162,7 +211,13 @@ impl Checker {
                     self.check_release(extent.piece, Some(queue));
                 }
             }
-            Seen::Spoiled => self.call.spoiled.push(queue),
+            // The driver no longer names the capture, so no scope can claim a request for it.
+            Seen::Spoiled => {
+                let stream = self.order.queues[queue].stream;
+                if let Some((request, _)) = self.call.request.filter(|it| it.0.stream == stream) {
+                    self.route(request, None);
+                }
+            }
             Seen::CaptureBegan(capture) => self.begin_capture(capture, queue),
             Seen::CaptureEnded(graph) => self.end_capture(queue, graph),
             Seen::GraphLaunched(graph) => self.launch_graph(graph, queue),
@@ -201,9 +256,11 @@ impl Checker {
             }
             // The allocator is not told when a stream is destroyed.
             InvalidHandle
-                if queue
-                    .map(|queue| &self.order.queues[queue])
-                    .is_some_and(|l| l.is_destroyed || l.reuses_handle) => {}
+                if queue.is_some_and(|queue| {
+                    let Queue { is_destroyed, reuses_handle, .. } = self.order.queues[queue];
+                    is_destroyed || reuses_handle || self.may_have_vanished(queue)
+                }) => {}
+            CaptureForbids if self.has_only_foreign_captures() => self.see_disturbed_capture(name),
             InvalidHandle
             | InvalidValue
             | InvalidDevice

@@ -39,6 +39,15 @@ impl Checker {
         }
     }
 
+    /// Whether any capture is open whose pool passes the test. Another library's has none.
+    pub(super) fn has_open_capture(&self, test: impl Fn(Option<PoolId>) -> bool) -> bool {
+        self.graphs.iter().any(|graph| graph.handle.is_none() && test(graph.pool))
+    }
+
+    pub(super) fn has_only_foreign_captures(&self) -> bool {
+        self.has_open_capture(|_| true) && !self.has_open_capture(|pool| pool.is_some())
+    }
+
     /// Ends the capture that began on a queue, with no handle if it failed.
     pub(super) fn end_capture(&mut self, queue: QueueId, handle: Option<GraphHandle>) {
         let is_open = |graph: &Graph| graph.origin == queue && graph.handle.is_none();

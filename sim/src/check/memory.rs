@@ -6,10 +6,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
-use vramsim_core::DeviceId;
 use vramsim_core::device::{DriverPool, EventHandle, PhysicalHandle};
+use vramsim_core::{DeviceId, PoolId};
 
 /// Addresses that are consecutive in places too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +50,8 @@ pub(super) struct Extent {
     pub device: DeviceId,
     origin: Origin,
     is_reachable: bool,
+    /// That of the request for which it was made.
+    pool: PoolId,
 }
 
 struct Physical {
@@ -74,20 +76,29 @@ pub(super) struct Memory {
     physical: FxHashMap<PhysicalHandle, Physical>,
     pub tokens: FxHashMap<Token, DeviceId>,
     /// Plain allocations and physical memory. A driver pool's size is the driver's business.
-    held_bytes: FxHashMap<DeviceId, u64>,
+    held_bytes: Vec<u64>,
     /// The live allocations from driver pools.
-    pooled_bytes: FxHashMap<DeviceId, u64>,
+    pooled_bytes: Vec<u64>,
+    /// The most that any device has held in pages.
+    pub peak_bytes: u64,
+    /// The pool that the allocator is growing now.
+    pub growing: PoolId,
     next_place: u64,
 }
 
 impl Memory {
+    pub fn new(device_count: usize) -> Self {
+        let (held_bytes, pooled_bytes) = (vec![0; device_count], vec![0; device_count]);
+        Self { held_bytes, pooled_bytes, ..Self::default() }
+    }
+
     pub fn held_bytes(&self, device: DeviceId) -> u64 {
-        self.held_bytes.get(&device).copied().unwrap_or(0)
+        self.held_bytes.get(device.0 as usize).copied().unwrap_or(0)
     }
 
     /// What counts against a limit.
     pub fn committed_bytes(&self, device: DeviceId) -> u64 {
-        self.held_bytes(device) + self.pooled_bytes.get(&device).copied().unwrap_or(0)
+        self.held_bytes(device) + self.pooled_bytes.get(device.0 as usize).copied().unwrap_or(0)
     }
 
     pub fn extent_at(&self, address: u64) -> Option<Extent> {
@@ -102,25 +113,27 @@ impl Memory {
         origin: Origin,
     ) -> Piece {
         let piece = Piece { address, place: self.new_place(size_bytes), size_bytes };
-        self.extents.insert(address, Extent { piece, device, origin, is_reachable: true });
+        let pool = self.growing;
+        self.extents.insert(address, Extent { piece, device, origin, is_reachable: true, pool });
         let total =
             if origin == Origin::Plain { &mut self.held_bytes } else { &mut self.pooled_bytes };
-        *total.entry(device).or_default() += size_bytes;
+        total[device.0 as usize] += size_bytes;
         piece
     }
 
     pub fn create_physical(&mut self, device: DeviceId, handle: PhysicalHandle, size_bytes: u64) {
         let place = self.new_place(size_bytes);
         self.physical.insert(handle, Physical { place, size_bytes, device, holders: 1 });
-        *self.held_bytes.entry(device).or_default() += size_bytes;
+        self.held_bytes[device.0 as usize] += size_bytes;
+        self.peak_bytes = self.peak_bytes.max(self.held_bytes(device));
     }
 
     pub fn map(&mut self, address: u64, size_bytes: u64, handle: PhysicalHandle) {
         let Some(physical) = self.physical.get_mut(&handle) else { return };
         physical.holders += 1;
         let piece = Piece { address, place: physical.place, size_bytes };
-        let (device, origin) = (physical.device, Origin::Mapped(handle));
-        self.extents.insert(address, Extent { piece, device, origin, is_reachable: false });
+        let (device, origin, pool) = (physical.device, Origin::Mapped(handle), self.growing);
+        self.extents.insert(address, Extent { piece, device, origin, is_reachable: false, pool });
     }
 
     pub fn grant(&mut self, device: DeviceId, addresses: Range<u64>) {
@@ -137,7 +150,7 @@ impl Memory {
             Origin::Plain => self.refund(extent.device, extent.piece.size_bytes),
             Origin::Mapped(handle) => self.let_go(handle),
             Origin::StreamOrdered => {
-                *self.pooled_bytes.entry(extent.device).or_default() -= extent.piece.size_bytes;
+                self.pooled_bytes[extent.device.0 as usize] -= extent.piece.size_bytes;
             }
         }
         Some(extent)
@@ -173,6 +186,32 @@ impl Memory {
         Ok(pieces)
     }
 
+    /// The size of the plain allocations and pages that no range touches and no kept pool has.
+    pub fn bytes_apart_from(
+        &self,
+        device: DeviceId,
+        ranges: impl Iterator<Item = Range<u64>>,
+        is_kept: impl Fn(PoolId) -> bool,
+    ) -> u64 {
+        let (mut ranges, mut pinned, mut pinned_bytes) =
+            (ranges.peekable(), FxHashSet::default(), 0);
+        // Both are in the order of addresses.
+        for Extent { piece, origin, pool, .. } in
+            self.extents.values().filter(|it| it.device == device)
+        {
+            while ranges.next_if(|range| range.end <= piece.address).is_some() {}
+            let is_touched =
+                ranges.peek().is_some_and(|it| it.start < piece.address + piece.size_bytes);
+            if *origin != Origin::StreamOrdered
+                && (is_touched || (pool.is_private() && is_kept(*pool)))
+                && pinned.insert(piece.place)
+            {
+                pinned_bytes += piece.size_bytes;
+            }
+        }
+        self.held_bytes(device).saturating_sub(pinned_bytes)
+    }
+
     /// What the allocator still has on a device, in words, if it has anything.
     pub fn leftovers(&self, device: DeviceId) -> Option<String> {
         let tokens = |is_wanted: fn(&Token) -> bool| {
@@ -197,6 +236,6 @@ impl Memory {
     }
 
     fn refund(&mut self, device: DeviceId, size_bytes: u64) {
-        *self.held_bytes.entry(device).or_default() -= size_bytes;
+        self.held_bytes[device.0 as usize] -= size_bytes;
     }
 }

@@ -16,22 +16,27 @@ mod bounds;
 mod driver;
 mod graphs;
 mod memory;
+mod oom;
 mod order;
 mod owners;
 mod pools;
+mod promises;
 mod requests;
 mod rules;
+mod signals;
+mod waits;
 mod watched;
 
 use std::collections::BTreeMap;
 
 pub(crate) use blocks::BlockId;
 use blocks::{Grant, Live};
-use bounds::{Cap, WorkspaceBounds};
+use bounds::Cap;
+use promises::{Backend, Promises};
 pub use rules::{Path, Paths, Rule, Violation};
 use rustc_hash::FxHashMap;
 use vramsim_core::device::{CaptureId, CurrentDevice, MemoryInfo, ThreadId};
-use vramsim_core::{DeviceId, DeviceStream, Request};
+use vramsim_core::{DeviceId, DeviceStream, PoolId, Request, Stream};
 pub use watched::Watched;
 
 use crate::digest::Digest;
@@ -99,14 +104,26 @@ struct CallState {
     devices: DeviceSet,
     /// The call has to be refused.
     is_misuse: bool,
+    may_wait: bool,
+    /// If the call is a request: that, and the pool that it is routed to.
+    request: Option<(Request, PoolId)>,
+    /// What the request's device had committed before the call.
+    committed_bytes: u64,
+    /// The cache is known to have a block for the request.
+    is_cached: bool,
+    /// The stream that the call is about.
+    stream: Option<DeviceStream>,
+    is_free: bool,
+    /// It frees a workspace that no other stream holds up.
+    ends_workspace: bool,
+    /// What the driver last said in this call.
+    free_bytes: Option<u64>,
     failures: u32,
     failed_switches: u32,
     was_refused_memory: bool,
     met_sticky_error: bool,
     has_grown: bool,
     has_released: bool,
-    /// The queues whose captures the driver would no longer name, so that no scope can claim them.
-    spoiled: Vec<order::QueueId>,
     /// The size of the last physical handle that it created.
     page_bytes: u64,
 }
@@ -122,7 +139,10 @@ pub(crate) struct Checker {
     pub has_faults: bool,
     /// The program launched a kernel that may fault.
     pub has_stray_kernel: bool,
+    /// The program may free a block before its stream waits for an unrecorded use.
+    has_undeclared_uses: bool,
     order: order::Order,
+    signals: signals::Signals,
     memory: memory::Memory,
     owners: owners::Owners,
     pools: pools::Pools,
@@ -136,12 +156,17 @@ pub(crate) struct Checker {
     used: DeviceSet,
     call: CallState,
     thread: ThreadId,
+    /// The handle of that thread's per-thread default stream.
+    pub own_default_stream: Stream,
     current: CurrentDevice,
     other_threads: FxHashMap<ThreadId, CurrentDevice>,
-    workspaces: WorkspaceBounds,
+    promises: Promises,
+    /// Those that may yet be released, which waits as it does in PyTorch.
+    freed_workspaces: Vec<BlockId>,
+    /// A block that went straight to the cache, if the allocator has done nothing since.
+    just_freed: Option<Grant>,
     /// The request that the latest offer promised to meet.
     offer: Option<Request>,
-    follows_pytorch: bool,
     has_seen_failure: bool,
     is_forked: bool,
     /// The program has dropped its own handle to the allocator.
@@ -152,21 +177,37 @@ pub(crate) struct Checker {
 
 impl Checker {
     pub fn new(device_count: u32, current: CurrentDevice, settings: &str) -> Self {
-        let fraction = bounds::setting(settings, "per_process_memory_fraction");
+        let fraction = promises::setting(settings, "per_process_memory_fraction");
         let state =
             DeviceState { cap: fraction.map_or(Cap::None, Cap::Fraction), ..<_>::default() };
-        let backend = bounds::setting::<String>(settings, "backend");
         let mut checker = Self {
             devices: vec![state; device_count as usize],
-            follows_pytorch: backend.is_none_or(|name| name != "compact"),
+            memory: memory::Memory::new(device_count as usize),
+            promises: Promises::new(settings),
             current,
             ..Self::default()
         };
-        checker.workspaces.follow(settings);
         for device in checker.device_ids() {
             checker.order.add_queue(device.default_stream());
         }
         checker
+    }
+
+    /// A driver pool hands a freed block to any stream, so there every use must be declared.
+    pub fn allow_undeclared_uses(&mut self) {
+        self.has_undeclared_uses = self.promises.backend != Backend::DriverPool;
+    }
+
+    /// `compact` then falls back to plain segments.
+    fn lack_virtual_memory(&mut self) {
+        if !self.promises.follows_pytorch() {
+            self.promises.backend = Backend::Native;
+        }
+    }
+
+    pub fn mark_as_borrowed(&mut self, stream: DeviceStream) {
+        let queue = self.order.queue(stream);
+        self.order.queues[queue].is_borrowed = true;
     }
 
     pub fn device_ids(&self) -> impl Iterator<Item = DeviceId> + use<> {
@@ -209,7 +250,7 @@ impl Checker {
     pub fn switch_thread(&mut self, thread: ThreadId) {
         self.other_threads.insert(self.thread, self.current);
         self.current = self.other_threads.remove(&thread).unwrap_or_default();
-        self.thread = thread;
+        (self.thread, self.own_default_stream) = (thread, Stream::of_thread(thread.0));
     }
 
     pub fn lose_device(&mut self, device: DeviceId) {

@@ -28,15 +28,28 @@ impl Stamp {
     }
 }
 
-/// The latest point on each of a few timelines.
+/// The latest point on each of some timelines, in their order. It is also a vector clock, whose
+/// size follows the streams that have met and not all that there are.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Stamps(SmallVec<[Stamp; 2]>);
 
 impl Stamps {
+    fn position(&self, timeline: u32) -> Result<usize, usize> {
+        self.0.binary_search_by_key(&timeline, |known| known.timeline)
+    }
+
+    fn at(&self, timeline: u32) -> Stamp {
+        self.position(timeline).map_or(Stamp { timeline, tick: 0 }, |index| self.0[index])
+    }
+
+    pub fn covers(&self, stamp: Stamp) -> bool {
+        self.at(stamp.timeline).tick >= stamp.tick
+    }
+
     pub fn add(&mut self, stamp: Stamp) {
-        match self.0.iter_mut().find(|known| known.timeline == stamp.timeline) {
-            Some(known) => known.tick = known.tick.max(stamp.tick),
-            None => self.0.push(stamp),
+        match self.position(stamp.timeline) {
+            Ok(index) => self.0[index].tick = self.0[index].tick.max(stamp.tick),
+            Err(index) => self.0.insert(index, stamp),
         }
     }
 
@@ -55,27 +68,19 @@ impl Extend<Stamp> for Stamps {
     }
 }
 
-#[derive(Clone, Default)]
-struct Clock(SmallVec<[u32; 16]>);
+/// The tick up to which each timeline is known to have finished.
+#[derive(Default)]
+struct Finished(Vec<u32>);
 
-impl Clock {
-    fn at(&self, timeline: u32) -> Stamp {
-        Stamp { timeline, tick: self.0.get(timeline as usize).copied().unwrap_or(0) }
-    }
-
+impl Finished {
     fn covers(&self, stamp: Stamp) -> bool {
-        self.at(stamp.timeline).tick >= stamp.tick
+        self.0[stamp.timeline as usize] >= stamp.tick
     }
 
-    fn set(&mut self, stamp: Stamp) {
-        let index = stamp.timeline as usize;
-        self.0.resize(self.0.len().max(index + 1), 0);
-        self.0[index] = stamp.tick;
-    }
-
-    fn join(&mut self, other: &Self) {
-        self.0.resize(self.0.len().max(other.0.len()), 0);
-        self.0.iter_mut().zip(&other.0).for_each(|(own, &other)| *own = other.max(*own));
+    fn join(&mut self, clock: &Stamps) {
+        for Stamp { timeline, tick } in clock.iter() {
+            self.0[timeline as usize] = tick.max(self.0[timeline as usize]);
+        }
     }
 }
 
@@ -85,13 +90,20 @@ pub(super) struct Queue {
     pub is_destroyed: bool,
     /// Whether a destroyed stream had the same handle.
     pub reuses_handle: bool,
-    queued: Clock,
-    captured: Clock,
+    /// Its owner may destroy it without the driver's knowledge.
+    pub is_borrowed: bool,
+    /// Whether a block was ever recorded on its handle.
+    pub is_recorded: bool,
+    /// The unrecorded uses of its freed blocks, which the program will make it wait for.
+    pub promised: Stamps,
+    pub queued: Stamps,
+    captured: Stamps,
+    is_busy: bool,
 }
 
 #[derive(Default)]
 struct Marker {
-    clock: Clock,
+    clock: Stamps,
     capture: Option<CaptureId>,
 }
 
@@ -100,22 +112,35 @@ pub(super) struct Order {
     pub queues: Vec<Queue>,
     by_handle: FxHashMap<(Option<DeviceId>, Stream), QueueId>,
     events: FxHashMap<EventHandle, Marker>,
-    finished: Clock,
+    finished: Finished,
+    /// The queues that have had work since their device was last known idle.
+    busy: Vec<QueueId>,
 }
 
-/// Only the default stream's handle means something else on each device.
+/// Only a default stream's handle means something else on each device.
 fn handle(stream: DeviceStream) -> (Option<DeviceId>, Stream) {
-    ((stream.stream == Stream::DEFAULT).then_some(stream.device), stream.stream)
+    let is_default = stream.stream == Stream::DEFAULT || stream.stream.is_of_a_thread();
+    (is_default.then_some(stream.device), stream.stream)
 }
 
 impl Order {
     pub fn add_queue(&mut self, stream: DeviceStream) -> QueueId {
         // A stream that inherits a handle comes after the last one that had it.
-        let earlier = self.find(stream).map(|earlier| self.queues[earlier].queued.clone());
-        let (reuses_handle, queued, captured) =
-            (earlier.is_some(), earlier.unwrap_or_default(), <_>::default());
-        let (capture, is_destroyed) = (None, false);
-        self.queues.push(Queue { stream, capture, is_destroyed, reuses_handle, queued, captured });
+        let earlier = self.find(stream).map(|earlier| &self.queues[earlier]);
+        let reuses_handle = earlier.is_some();
+        self.queues.push(Queue {
+            stream,
+            capture: None,
+            is_destroyed: false,
+            reuses_handle,
+            is_borrowed: false,
+            is_recorded: earlier.is_some_and(|earlier| earlier.is_recorded),
+            promised: earlier.map(|earlier| earlier.promised.clone()).unwrap_or_default(),
+            queued: earlier.map(|earlier| earlier.queued.clone()).unwrap_or_default(),
+            captured: Stamps::default(),
+            is_busy: false,
+        });
+        self.finished.0.extend([0, 0]);
         let id = self.queues.len() - 1;
         self.by_handle.insert(handle(stream), id);
         if reuses_handle {
@@ -144,7 +169,10 @@ impl Order {
         let clock = if is_captured { &mut queue.captured } else { &mut queue.queued };
         let mut stamp = clock.at(2 * id as u32 + u32::from(is_captured));
         stamp.tick += 1;
-        clock.set(stamp);
+        clock.add(stamp);
+        if !std::mem::replace(&mut queue.is_busy, true) {
+            self.busy.push(id);
+        }
         stamp
     }
 
@@ -164,11 +192,22 @@ impl Order {
         self.events.insert(event, Marker { clock, capture: *capture });
     }
 
+    /// The point after all that a device has queued.
+    pub fn device_end(&self, device: DeviceId) -> Stamps {
+        let mut clock = Stamps::default();
+        let busy = self.busy.iter().map(|&id| &self.queues[id]);
+        let busy = busy.filter(|queue| queue.stream.device == device);
+        clock.extend(busy.flat_map(|queue| queue.queued.iter()));
+        clock
+    }
+
     pub fn record_for_device(&mut self, event: EventHandle, device: DeviceId) {
-        let mut clock = Clock::default();
-        let queues = self.queues.iter().filter(|queue| queue.stream.device == device);
-        queues.for_each(|queue| clock.join(&queue.queued));
-        self.events.insert(event, Marker { clock, capture: None });
+        self.events.insert(event, Marker { clock: self.device_end(device), capture: None });
+    }
+
+    /// The work that an event follows.
+    pub fn before_event(&self, event: EventHandle) -> Stamps {
+        self.events.get(&event).map(|marker| marker.clock.clone()).unwrap_or_default()
     }
 
     pub fn forget(&mut self, event: EventHandle) {
@@ -180,9 +219,9 @@ impl Order {
         let queue = &mut self.queues[id];
         if marker.capture.is_some() {
             queue.capture = marker.capture;
-            queue.captured.join(&marker.clock);
+            queue.captured.extend(marker.clock.iter());
         } else {
-            queue.queued.join(&marker.clock);
+            queue.queued.extend(marker.clock.iter().filter(|&s| !self.finished.covers(s)));
             // The end of the queue must stand for what the queue waits for, too.
             self.submit(id);
         }
@@ -199,15 +238,20 @@ impl Order {
     }
 
     pub fn finish_device(&mut self, device: DeviceId) {
-        for queue in self.queues.iter().filter(|queue| queue.stream.device == device) {
-            self.finished.join(&queue.queued);
-        }
+        self.busy.retain(|&id| {
+            let queue = &mut self.queues[id];
+            queue.is_busy = queue.stream.device != device;
+            if !queue.is_busy {
+                self.finished.join(&queue.queued);
+            }
+            queue.is_busy
+        });
     }
 
     /// A device that has faulted runs nothing more, so none of its work can touch memory.
     pub fn abandon_device(&mut self, device: DeviceId) {
         for id in (0..self.queues.len()).filter(|&id| self.queues[id].stream.device == device) {
-            self.finished.set(Stamp { timeline: 2 * id as u32, tick: u32::MAX });
+            self.finished.0[2 * id] = u32::MAX;
         }
     }
 
@@ -220,8 +264,12 @@ impl Order {
     }
 
     pub fn describe(&self, stamp: Stamp) -> String {
-        let DeviceStream { device, stream } = self.queues[stamp.queue()].stream;
         let work = if stamp.is_captured() { "captured work" } else { "work" };
-        format!("{work} on stream {stream} of device {device}")
+        format!("{work} on {}", self.name(stamp.queue()))
+    }
+
+    pub fn name(&self, queue: QueueId) -> String {
+        let DeviceStream { device, stream } = self.queues[queue].stream;
+        format!("stream {stream} of device {device}")
     }
 }

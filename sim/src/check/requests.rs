@@ -1,6 +1,6 @@
 //! What the checker makes of each command and its result.
 
-use vramsim_core::device::DeviceError;
+use vramsim_core::device::{CaptureId, DeviceError};
 use vramsim_core::{
     BlockState, DeviceId, Error, OutOfMemory, PoolId, Purpose, Refusal, Request, Result,
     SegmentInfo,
@@ -23,12 +23,26 @@ impl Checker {
             callers_device: self.current,
             devices: self.devices_involved(home, user, self.may_release_anywhere(command)),
             is_misuse,
+            may_wait: self.is_flush(command),
             ..CallState::default()
         };
-        // What the program gives up may be released before the call returns.
+        let just_freed = self.just_freed.take();
         match *command {
+            Command::Stats { .. } | Command::Segments { .. } => self.just_freed = just_freed,
+            Command::Allocate { request, .. } if !is_misuse => {
+                self.call.stream = Some(request.stream);
+                self.call.committed_bytes = self.memory.committed_bytes(request.stream.device);
+                self.route(request, self.capture_of(request.stream));
+                self.call.is_cached = just_freed.is_some_and(|freed| self.serves_again(freed));
+            }
+            Command::OfferWorkspace { stream }
+            | Command::EnterCapture { stream, .. }
+            | Command::Record { user: stream, .. }
+            | Command::RecordAddress { user: stream, .. } => self.call.stream = Some(stream),
+            // What the program gives up may be released before the call returns.
             Command::Free { .. } | Command::FreeAddress { .. } if !self.is_forked => {
                 self.paths.reach_if(self.is_dropped, Path::BlockOutlivedAllocator);
+                self.call.is_free = true;
                 if let Some(id) = self.target(command) {
                     self.remove_block(id);
                 }
@@ -41,6 +55,7 @@ impl Checker {
     pub(crate) fn after(&mut self, command: &Command, result: &Result<Reply>) {
         self.call.is_open = false;
         self.check_current_device();
+        self.forget_released_workspaces();
         self.may_leak |= self.is_dropped && self.call.failures > 1;
         match result {
             Ok(Reply::Unavailable) => {}
@@ -56,6 +71,11 @@ impl Checker {
         if let Command::Free { block } | Command::Detach { block } = command {
             self.handles.remove(block);
         }
+    }
+
+    pub(super) fn route(&mut self, request: Request, capture: Option<CaptureId>) {
+        let pool = self.pools.route(self.thread, request.stream.device, capture);
+        (self.call.request, self.memory.growing) = (Some((request, pool)), pool);
     }
 
     /// The device that a command is about, if it is about one, and that of a recorded stream.
@@ -180,8 +200,10 @@ impl Checker {
             (&Command::SetFraction { device, fraction }, _) => {
                 self.devices[device.0 as usize].cap = Cap::Fraction(fraction);
             }
-            (Command::MergeSettings { text } | Command::ReplaceSettings { text }, _) => {
-                self.workspaces.follow(text);
+            (Command::MergeSettings { text }, _) => self.promises.follow(text),
+            (Command::ReplaceSettings { text }, _) => {
+                self.promises.collection_threshold = None;
+                self.promises.follow(text);
             }
             (&Command::Stats { device }, Reply::Stats(stats)) => self.check_stats(device, stats),
             (&Command::Segments { device }, Reply::Segments(segments)) => {
@@ -194,7 +216,8 @@ impl Checker {
     fn see_pool_reply(&mut self, command: &Command, reply: &Reply) {
         let pool_of = |handle: Key| self.pools.handles.get(&handle).copied().unwrap_or_default();
         match (command, reply) {
-            (&Command::CreatePool { pool, use_on_oom, .. }, &Reply::Pool(id)) => {
+            (&Command::CreatePool { pool, use_on_oom, no_split, ref source }, &Reply::Pool(id)) => {
+                self.pools.plain.extend((no_split || source.is_some()).then_some(id));
                 self.pools.handles.insert(pool, id);
                 self.pools.lenders.extend(use_on_oom.then_some(id));
             }
@@ -233,10 +256,16 @@ impl Checker {
         let id = if requested_bytes == 0 {
             BlockId { device: stream.device, address, serial: 0 }
         } else {
-            let is_named = !self.call.spoiled.contains(&self.order.queue(stream));
-            let capture = self.capture_of(stream).filter(|_| is_named);
-            let pool = self.pools.route(self.thread, stream.device, capture);
-            self.add_block(Grant { stream, address, size_bytes, requested_bytes, pool })
+            let pool = self.call.request.map_or(PoolId::DEFAULT, |(_, pool)| pool);
+            let is_workspace = request.purpose == Purpose::Workspace;
+            self.add_block(Grant {
+                stream,
+                address,
+                size_bytes,
+                requested_bytes,
+                pool,
+                is_workspace,
+            })
         };
         self.handles.insert(key, id);
         if self.call.has_grown {
@@ -268,6 +297,7 @@ impl Checker {
                 // As in PyTorch, a restored block counts as requested in full.
                 requested_bytes: block.size_bytes,
                 pool,
+                is_workspace: false,
             });
         }
     }
@@ -288,8 +318,10 @@ impl Checker {
                 self.paths.reach(Path::RefusedAfterFork);
                 self.is_forked
             }
-            // Leftovers of an earlier failure cannot be cleared during a capture.
-            (_, Error::Device(DeviceError::CaptureForbids)) => self.has_seen_failure,
+            // No capture lets an earlier failure's leftovers be cleared, or a call wait.
+            (_, Error::Device(DeviceError::CaptureForbids)) => {
+                self.has_seen_failure || (self.has_only_foreign_captures() && self.may_wait())
+            }
             (_, Error::Device(error)) => {
                 let is_sticky = matches!(error, DeviceError::Sticky { .. });
                 self.paths.reach_if(is_sticky, Path::StickyReported);
@@ -303,7 +335,11 @@ impl Checker {
                 if offer == Some(*request) && !self.has_faults {
                     self.report(Rule::Workspace, format!("an offered workspace failed: {error}"));
                 }
-                self.is_real_oom(request, oom)
+                let is_real = self.is_real_oom(request, oom);
+                if is_real && oom.refusal != Refusal::AbsurdSize {
+                    self.check_oom(oom);
+                }
+                is_real
             }
             (
                 Command::MergeSettings { .. } | Command::ReplaceSettings { .. },
@@ -335,9 +371,12 @@ impl Checker {
             !matches!(state.cap, Cap::None)
         } else {
             self.paths.reach(Path::OomFromDriver);
-            // A request is rounded up to whole pages.
-            let most_bytes = oom.segment_bytes.saturating_add(16 << 20);
-            self.call.was_refused_memory || state.memory.is_some_and(|m| most_bytes > m.free_bytes)
+            let total_bytes = state.memory.map(|info| info.total_bytes);
+            let is_full = self.call.free_bytes.or(total_bytes).is_some_and(|free_bytes| {
+                let pool = self.call.request.map_or(PoolId::DEFAULT, |(_, pool)| pool);
+                self.growth(request.size_bytes, pool, false).of_device_bytes > free_bytes
+            });
+            self.call.was_refused_memory || is_full
         }
     }
 }

@@ -6,7 +6,7 @@ use std::ops::AddAssign;
 use crate::named::named_enum;
 
 named_enum! {
-    /// A rule of the checker. The last four are the caller's to keep, the rest the allocator's.
+    /// A rule of the checker. The last five are the caller's to keep, the rest the allocator's.
     pub enum Rule {
         /// Two live blocks share memory, at one address or at two.
         Overlap "overlap",
@@ -36,6 +36,16 @@ named_enum! {
         Workspace "workspace",
         /// A call failed without cause or for the wrong one, or misuse was accepted.
         WrongOutcome "wrong-outcome",
+        /// A request ran out of memory though its back end promises to serve it.
+        NeedlessOom "needless-oom",
+        /// The allocator made the host or a stream wait where PyTorch's would not.
+        AddedWait "added-wait",
+        /// Such a wait closed a cycle, so that some work can never finish.
+        Deadlock "deadlock",
+        /// A capture that the allocator was not told of was disturbed, outside an allowed wait.
+        SpoiledCapture "spoiled-capture",
+        /// A borrowed stream, or another thread's default one, was named unasked.
+        BorrowedStream "borrowed-stream",
         /// The driver refused a call as invalid, or as forbidden during a capture.
         BadDriverCall "bad-driver-call",
         /// The child of a fork called the driver.
@@ -54,6 +64,8 @@ named_enum! {
         OutOfBounds "out-of-bounds",
         /// A kernel or a graph touched a freed block.
         UseAfterFree "use-after-free",
+        /// The program's own waits, or one that PyTorch would make too, closed a cycle.
+        Hang "hang",
     }
 }
 
@@ -94,6 +106,16 @@ named_enum! {
         OomAtLimit "oom-at-limit",
         /// The driver refused a request.
         OomFromDriver "oom-from-driver",
+        /// A request was refused though the live blocks left room, and rightly so.
+        OomFromFragmentation "oom-from-fragmentation",
+        /// A request that was refused memory waited.
+        WaitedWhenRefused "waited-when-refused",
+        /// A block was freed with a use that the allocator cannot know of.
+        UndeclaredUse "undeclared-use",
+        /// A wait that PyTorch would make too spoiled another library's capture.
+        ForeignCaptureSpoiled "foreign-capture-spoiled",
+        /// A wait of the program's, or an allowed one, was for work that could never finish.
+        ProgramHung "program-hung",
         /// A request was larger than any device.
         AbsurdSize "absurd-size",
         /// A request succeeded after memory was released for it.

@@ -22,7 +22,11 @@ pub struct Watched {
 }
 
 impl Watched {
-    pub(crate) fn new(device: Arc<dyn Workbench>, checker: Checker) -> Self {
+    pub(crate) fn new(device: Arc<dyn Workbench>, mut checker: Checker) -> Self {
+        checker.own_default_stream = device.resolve_stream(Stream::PER_THREAD);
+        if device.virtual_memory().is_none() {
+            checker.lack_virtual_memory();
+        }
         Self { device, checker: Arc::new(Mutex::new(checker)) }
     }
 
@@ -53,6 +57,8 @@ impl Watched {
         result: DeviceResult<T>,
         seen: impl FnOnce(&T) -> Seen,
     ) -> DeviceResult<T> {
+        let stream =
+            if stream == Stream::PER_THREAD { self.resolve_stream(stream) } else { stream };
         self.checker().see_call(call, Some(stream), result.as_ref().map(seen));
         result
     }
@@ -120,7 +126,7 @@ impl DeviceApi for Watched {
 
     fn synchronize_event(&self, event: EventHandle) -> DeviceResult<()> {
         let result = self.device.synchronize_event(event);
-        self.show(Call::SynchronizeEvent, result, |()| Seen::EventState(event, true))
+        self.show(Call::SynchronizeEvent, result, |()| Seen::EventAwaited(event))
     }
 
     fn destroy_event(&self, event: EventHandle) -> DeviceResult<()> {
@@ -139,7 +145,7 @@ impl DeviceApi for Watched {
 
     fn synchronize_stream(&self, stream: Stream) -> DeviceResult<()> {
         let result = self.device.synchronize_stream(stream);
-        self.show_on(Some(Call::SynchronizeStream), stream, result, |()| Seen::StreamIdle)
+        self.show_on(Some(Call::SynchronizeStream), stream, result, |()| Seen::StreamAwaited)
     }
 
     fn synchronize_device(&self) -> DeviceResult<()> {

@@ -22,7 +22,7 @@ impl SimDevice {
     }
 
     /// Starts a call that only the program makes.
-    fn program_call(&self) -> DeviceResult<MutexGuard<'_, World>> {
+    pub(super) fn program_call(&self) -> DeviceResult<MutexGuard<'_, World>> {
         let mut world = self.world();
         world.enter(self.thread_id(), None).map(|()| world)
     }

@@ -28,6 +28,7 @@ mod mappings;
 mod memory;
 mod pools;
 mod progress;
+mod signals;
 mod streams;
 mod world;
 

@@ -105,19 +105,26 @@ impl World {
 
     /// Runs just the work that `goal` needs, through any holds.
     ///
-    /// A wait names only work queued before it, so there are no cycles. Chains of waits can be
+    /// Only a receive can close a cycle of waits, and it then times out. Chains of waits can be
     /// long, so this keeps its own stack.
     pub fn run_until(&mut self, mut goal: Mark) {
-        let mut postponed = Vec::new();
+        let mut postponed: Vec<Mark> = Vec::new();
         loop {
             if self.streams.has_passed(goal) {
                 let Some(outer) = postponed.pop() else { return };
                 goal = outer;
-            } else if let Some(Blocker::Wait(mark)) = self.streams.blocker(goal.stream) {
-                postponed.push(goal);
-                goal = mark;
-            } else {
-                self.run_next(goal.stream);
+                continue;
+            }
+            let first = match self.streams.blocker(goal.stream) {
+                Some(Blocker::Wait(mark)) => Some(mark),
+                Some(Blocker::Send(mark)) => {
+                    postponed.iter().all(|outer| outer.stream != goal.stream).then_some(mark)
+                }
+                _ => None,
+            };
+            match first {
+                Some(mark) => postponed.push(std::mem::replace(&mut goal, mark)),
+                None => self.run_next(goal.stream),
             }
         }
     }
@@ -144,7 +151,7 @@ impl World {
                     self.raise_sticky_error(key.device, ILLEGAL_ADDRESS);
                 }
             }
-            Work::Hold | Work::Wait(_) => {}
+            Work::Hold | Work::Wait(_) | Work::Receive(..) => {}
             Work::FreeBlock(pool) => self.complete_free(pool, mark),
             Work::FreeGraphMemory(address) => self.complete_graph_free(address),
             Work::EndOfGraph(graph) => self.complete_launch(graph),

@@ -1,6 +1,7 @@
 //! Streams, and the work queued on them.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use indexmap::IndexSet;
@@ -36,6 +37,7 @@ pub(super) enum Work {
     Kernel(DeviceId, Arc<[Access]>),
     Hold,
     Wait(Mark),
+    Receive(u16, Range<u32>),
     FreeBlock(DriverPool),
     FreeGraphMemory(u64),
     EndOfGraph(GraphHandle),
@@ -43,8 +45,10 @@ pub(super) enum Work {
 
 /// What keeps a stream's next piece of work from running.
 pub(super) enum Blocker {
+    /// A hold, or a send that is not yet queued.
     Hold,
     Wait(Mark),
+    Send(Mark),
 }
 
 #[derive(Clone, Default)]
@@ -70,6 +74,8 @@ pub(super) struct Streams {
     queues: FxHashMap<StreamKey, Queue>,
     /// The streams that have work, in an order that depends only on their history.
     busy: IndexSet<StreamKey, FxBuildHasher>,
+    /// Where each signal's sends are. The host's have no place.
+    pub sends: FxHashMap<u16, Vec<Option<Mark>>>,
     next_serial: u64,
     /// The stream that was destroyed last. As on a GPU, the next one gets its handle.
     retired: Option<(Stream, StreamKey)>,
@@ -149,6 +155,17 @@ impl Streams {
         match *queue.work.front()? {
             Work::Hold if queue.finished >= queue.released => Some(Blocker::Hold),
             Work::Wait(mark) if !self.has_passed(mark) => Some(Blocker::Wait(mark)),
+            Work::Receive(signal, Range { start, end }) => {
+                let sends =
+                    self.sends.get(&signal).and_then(|it| it.get(start as usize..end as usize));
+                let Some(sends) = sends else { return Some(Blocker::Hold) };
+                sends
+                    .iter()
+                    .flatten()
+                    .find(|&&mark| !self.has_passed(mark))
+                    .copied()
+                    .map(Blocker::Send)
+            }
             _ => None,
         }
     }

@@ -142,6 +142,12 @@ impl World {
         }
         self.switch_caller(thread);
         self.let_time_pass();
+        // A device that has faulted says so, and not that it is full.
+        if fault == Some(DeviceError::OutOfMemory)
+            && let Ok(device) = self.chosen_device()
+        {
+            self.usable(device)?;
+        }
         fault.map_or(Ok(()), Err)
     }
 

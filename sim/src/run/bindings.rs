@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use vramsim_core::device::GraphHandle;
-use vramsim_core::{DeviceId, DeviceStream, PoolId, SegmentInfo};
+use vramsim_core::{DeviceId, DeviceStream, PoolId, SegmentInfo, Stream};
 
 use super::Stop;
 use super::source::SourceState;
 use crate::check::BlockId;
 use crate::scenario::{
-    BlockName, CheckpointName, GraphName, Name, PoolName, StreamName, StreamRef,
+    BlockName, CheckpointName, GraphName, Name, PoolName, SignalName, StreamName, StreamRef,
 };
 use crate::subject::Key;
 
@@ -77,6 +77,7 @@ pub(crate) struct PoolValue {
 pub(crate) struct GraphValue {
     /// The graph's handle to its pool, which also tells it from other graphs.
     pub key: Key,
+    /// The default pool for another library's graph, which holds none.
     pub pool: PoolId,
 }
 
@@ -100,12 +101,17 @@ pub(crate) struct Bindings {
     pub pools: Table<PoolName, PoolValue>,
     pub graphs: Table<GraphName, GraphValue>,
     pub checkpoints: Table<CheckpointName, CheckpointValue>,
+    /// How many of each signal's sends have been waited for.
+    pub received: Table<SignalName, u32>,
+    /// The handle of the present thread's own default stream.
+    pub per_thread: Stream,
 }
 
 impl Bindings {
     pub(super) fn stream(&self, stream: StreamRef) -> Result<DeviceStream, Stop> {
         match stream {
             StreamRef::Default(device) => Ok(device.default_stream()),
+            StreamRef::PerThread(device) => Ok(device.stream(self.per_thread)),
             StreamRef::Named(name) => self.streams.get(name).copied(),
         }
     }
@@ -114,6 +120,9 @@ impl Bindings {
     pub fn refer_to(&self, stream: DeviceStream) -> Option<StreamRef> {
         if stream == stream.device.default_stream() {
             return Some(StreamRef::Default(stream.device));
+        }
+        if stream.stream == self.per_thread {
+            return Some(StreamRef::PerThread(stream.device));
         }
         self.streams.iter().find(|&(_, &bound)| bound == stream).map(|(n, _)| StreamRef::Named(n))
     }

@@ -178,16 +178,19 @@ impl Runner<'_> {
             checker.access_hazard(block.id, end_bytes, user).filter(|_| size_bytes > 0)
         };
         let mut hazard = find_hazard(self);
-        if self.is_generated() && hazard.is_some() {
-            let captures = [user, block.stream].map(|on| self.device.checker().capture_of(on));
-            let can_wait = hazard.is_some_and(|found| found.rule == Rule::MissingWait);
-            let other = self.names.refer_to(block.stream);
-            let other = other.filter(|_| can_wait && captures[0] == captures[1]);
+        let mut tried = None;
+        while self.is_generated()
+            && let Some(found) = &hazard
+        {
+            let other = self.device.checker().stream_to_await(block.id, user);
+            let other = other
+                .filter(|&it| found.rule == Rule::MissingWait && tried.replace(it) != Some(it));
+            let other = other.ok_or(CALLERS_BUG)?;
+            let captures = [user, other].map(|on| self.device.checker().capture_of(on));
+            let other = self.names.refer_to(other).filter(|_| captures[0] == captures[1]);
             let wait = Op::Wait { stream: on, other: other.ok_or(CALLERS_BUG)? };
-            if self.perform(&wait).is_err() || find_hazard(self).is_some() {
-                return Err(CALLERS_BUG);
-            }
-            hazard = None;
+            self.perform(&wait).map_err(|_| CALLERS_BUG)?;
+            hazard = find_hazard(self);
         }
         let address = block.id.address.wrapping_add(offset_bytes);
         let access = Access { address, size_bytes, kind };

@@ -1,6 +1,9 @@
 //! What a test can do to a device apart from calling it.
 
-use vramsim_core::device::{DeviceError, ThreadId};
+use std::ops::Range;
+
+use vramsim_core::Stream;
+use vramsim_core::device::{DeviceError, DeviceResult, ThreadId};
 
 use crate::device::{Call, Fault, ILLEGAL_ADDRESS, SimDevice};
 use crate::named::named_enum;
@@ -12,10 +15,16 @@ const PASSING_ERROR: DeviceError = DeviceError::Other { code: 999 };
 named_enum! {
     /// Something that a scenario may need and that few devices but the simulator offer.
     pub enum Need {
-        /// The header gives sizes, the cost of a context, or takes virtual memory away.
+        /// The header gives sizes, the cost of a context, or takes a capability away.
         Machine "a machine made to order",
         /// `advance`.
         Progress "control over the progress of work",
+        /// `receive`, `send`, `collective`, `callback` and `resume`.
+        Signals "work that waits for later work",
+        /// `borrow`.
+        BorrowedStreams "borrowed streams",
+        /// `foreign-context`.
+        ForeignContext "another library's context",
         /// `thread`.
         Threads "logical threads",
         /// `outside`.
@@ -37,9 +46,17 @@ impl Scenario {
         let setup = &self.setup;
         let is_made_to_order = setup.devices.iter().any(Option::is_some)
             || setup.context_bytes > 0
-            || !setup.has_virtual_memory;
+            || !setup.has_virtual_memory
+            || !setup.has_device_events;
         let of_steps = self.steps.iter().filter_map(|step| match step.op {
             Op::Advance { .. } => Some(Need::Progress),
+            Op::Receive { .. }
+            | Op::Send { .. }
+            | Op::Collective { .. }
+            | Op::Callback { .. }
+            | Op::Resume { .. } => Some(Need::Signals),
+            Op::Borrow { .. } => Some(Need::BorrowedStreams),
+            Op::ForeignContext => Some(Need::ForeignContext),
             Op::Thread { .. } => Some(Need::Threads),
             Op::Outside { .. } => Some(Need::OutsideMemory),
             Op::Fail { .. } => Some(Need::Faults),
@@ -65,6 +82,19 @@ pub trait Controls {
 
     /// Exempts driver calls from faults, or ends that. Faults are only for the allocator's calls.
     fn exempt_from_faults(&self, _is_exempt: bool) {}
+
+    /// As [`SimDevice::mark_as_borrowed`], for [`Need::BorrowedStreams`].
+    fn mark_as_borrowed(&self, _stream: Stream) {}
+
+    /// As [`SimDevice::send`], for [`Need::Signals`].
+    fn send(&self, _signal: u16, _on: Option<Stream>) -> DeviceResult {
+        Err(DeviceError::Unsupported)
+    }
+
+    /// As [`SimDevice::receive`], for [`Need::Signals`].
+    fn receive(&self, _signal: u16, _sends: Range<u32>, _on: Stream) -> DeviceResult {
+        Err(DeviceError::Unsupported)
+    }
 }
 
 /// The controls of a device that has none, such as a real GPU.
@@ -100,6 +130,18 @@ impl Controls for SimDevice {
 
     fn exempt_from_faults(&self, is_exempt: bool) {
         self.set_faults_paused(is_exempt);
+    }
+
+    fn mark_as_borrowed(&self, stream: Stream) {
+        self.mark_as_borrowed(stream);
+    }
+
+    fn send(&self, signal: u16, on: Option<Stream>) -> DeviceResult {
+        self.send(signal, on)
+    }
+
+    fn receive(&self, signal: u16, sends: Range<u32>, on: Stream) -> DeviceResult {
+        self.receive(signal, sends, on)
     }
 }
 

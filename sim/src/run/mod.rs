@@ -10,6 +10,7 @@ mod expect;
 mod pools;
 mod report;
 mod runner;
+mod signals;
 mod source;
 mod streams;
 mod teardown;

@@ -26,6 +26,7 @@ impl Runner<'_> {
             Op::Checkpoint { checkpoint, pool, device } => self.save(checkpoint, pool, device),
             Op::Restore { checkpoint } => self.restore(checkpoint),
             Op::Capture { graph, stream, pool } => self.capture(graph, stream, pool),
+            Op::ForeignCapture { graph, stream } => self.capture_unannounced(graph, stream),
             Op::EndCapture { graph } => self.graph(graph).and_then(|found| match found {
                 (graph, GraphState::Capturing { origin, scope }) => {
                     self.end_capture(graph, origin, scope)
@@ -40,8 +41,12 @@ impl Runner<'_> {
         })
     }
 
-    /// Gives a command that may change a pool's count, and has the count checked.
+    /// Gives a command that may change a pool's count, and has the count checked. Another library's
+    /// graph has no pool, and tells the allocator nothing.
     pub(super) fn pool_command(&mut self, pool: PoolId, command: &Command) -> Result<(), Stop> {
+        if pool == PoolId::DEFAULT {
+            return Ok(());
+        }
         let result = self.command(command);
         if self.has_allocator {
             let _ = self.tell(&Command::PoolCount { pool });
@@ -154,13 +159,30 @@ impl Runner<'_> {
         Ok((graph, self.held.graph_state(graph.key).ok_or(Stop::unbound(name))?))
     }
 
+    fn capture_origin(&self, on: StreamRef) -> Result<DeviceStream, Stop> {
+        match on {
+            // Only that thread could end the capture, and the clean-up may run on another.
+            StreamRef::PerThread(_) => Err(Stop::Impossible("a capture begins on a named stream")),
+            _ => self.names.stream(on),
+        }
+    }
+
+    fn capture_unannounced(&mut self, name: GraphName, on: StreamRef) -> Result<(), Stop> {
+        let (origin, key) = (self.capture_origin(on)?, self.new_key());
+        let graph = GraphValue { key, pool: PoolId::DEFAULT };
+        self.names.graphs.set(name, Some(graph));
+        self.on_stream(origin, |device| device.begin_capture(origin.stream))?;
+        self.held.graphs.push((graph, GraphState::Capturing { origin, scope: key }));
+        Ok(())
+    }
+
     fn capture(
         &mut self,
         name: GraphName,
         on: StreamRef,
         into: Option<PoolName>,
     ) -> Result<(), Stop> {
-        let origin = self.names.stream(on)?;
+        let origin = self.capture_origin(on)?;
         let (key, pool) = match into {
             Some(shared) => self.clone_pool(shared)?,
             None => self.create_pool(false, false, None)?,

@@ -27,7 +27,7 @@ pub(super) struct Outcome {
 }
 
 pub(crate) struct Runner<'a> {
-    pub(super) scenario: &'a Scenario,
+    pub(crate) scenario: &'a Scenario,
     pub(crate) device: Watched,
     pub(super) controls: &'a dyn Controls,
     pub(super) subject: Box<dyn Subject>,
@@ -62,9 +62,18 @@ impl<'a> Runner<'a> {
         if (count as usize) < wanted {
             return Err(Verdict::Skipped(format!("it needs {wanted} devices, not {count}")));
         }
+        if scenario.setup.has_undeclared_uses && !device.has_undeclared_uses() {
+            return Err(Verdict::Skipped(
+                "it needs a driver that allows undeclared uses".to_owned(),
+            ));
+        }
         let current = device.current_device().map_err(|error| unusable(error.into()))?;
         let settings = scenario.setup.settings_for(backend);
         let device = Watched::new(device, Checker::new(count, current, &settings));
+        if scenario.setup.has_undeclared_uses {
+            device.checker().allow_undeclared_uses();
+        }
+        let names = Bindings { per_thread: device.checker().own_default_stream, ..<_>::default() };
         let subject = match catch_unwind(AssertUnwindSafe(|| build(device.clone(), &settings))) {
             Ok(Ok(subject)) => subject,
             Ok(Err(error @ (Error::BackendUnavailable(_) | Error::Settings(_)))) => {
@@ -78,7 +87,7 @@ impl<'a> Runner<'a> {
             device,
             controls,
             subject,
-            names: Bindings::default(),
+            names,
             held: Held::default(),
             outcome: Outcome::default(),
             transcript: Vec::new(),
@@ -144,6 +153,10 @@ impl<'a> Runner<'a> {
         }
         self.outcome.driver_calls = self.driver_calls - calls_before;
         self.outcome.violations.append(&mut self.device.checker().violations);
+        if self.is_generated() {
+            // No program can foresee which request will be refused, so there a hang times out.
+            self.outcome.violations.retain(|found| found.rule != Rule::Hang);
+        }
         Ok(())
     }
 
@@ -160,8 +173,11 @@ impl<'a> Runner<'a> {
     }
 
     fn unclaimed_violation(&self, only_allocators: bool) -> Option<Failure> {
-        let mut violations = self.outcome.violations.iter();
-        let first = violations.find(|found| !(only_allocators && found.rule.blames_caller()))?;
+        let violations = self.outcome.violations.iter();
+        // A wait comes with many graver bugs, such as freeing a segment that is in use.
+        let first = violations
+            .filter(|found| !(only_allocators && found.rule.blames_caller()))
+            .min_by_key(|found| found.rule == Rule::AddedWait)?;
         Some(self.blame_latest(Cause::Violation(first.clone())))
     }
 
@@ -207,7 +223,9 @@ impl<'a> Runner<'a> {
             Op::DropAllocator => return self.drop_allocator(),
             _ => {
                 let performed = self.block_op(op).or_else(|| self.stream_op(op));
-                return performed.or_else(|| self.pool_op(op)).unwrap_or_else(|| self.control(op));
+                let performed =
+                    performed.or_else(|| self.pool_op(op)).or_else(|| self.signal_op(op));
+                return performed.unwrap_or_else(|| self.control(op));
             }
         };
         if let Reply::Warnings(warnings) = self.command(&command)? {
@@ -224,7 +242,10 @@ impl<'a> Runner<'a> {
         let mut checker = self.device.checker();
         match *op {
             Op::Advance { .. } | Op::Outside { .. } => {}
-            Op::Thread { thread } => checker.switch_thread(ThreadId(thread.into())),
+            Op::Thread { thread } => {
+                checker.switch_thread(ThreadId(thread.into()));
+                self.names.per_thread = checker.own_default_stream;
+            }
             Op::Fail { .. } | Op::StopFaults => {
                 self.has_faults = *op != Op::StopFaults;
                 checker.has_faults = self.has_faults;

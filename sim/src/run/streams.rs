@@ -13,6 +13,10 @@ impl Runner<'_> {
         Some(match *op {
             Op::Stream { stream, device } => self.create_stream(stream, device),
             Op::DropStream { stream } => self.drop_stream(stream),
+            Op::Borrow { stream } => self.names.streams.get(stream).map(|&stream| {
+                self.controls.mark_as_borrowed(stream.stream);
+                self.device.checker().mark_as_borrowed(stream);
+            }),
             Op::Wait { stream, other } => self.wait(stream, other),
             Op::Sync { stream } => self.call_on(stream, Watched::synchronize_stream),
             Op::Hold { stream } => self.call_on(stream, Watched::hold_stream),
@@ -24,6 +28,10 @@ impl Runner<'_> {
             Op::SetDevice { device } => {
                 let current = device.map_or(CurrentDevice::None, CurrentDevice::Device);
                 self.exempt(|device| device.set_current_device(current)).map_err(Stop::from)
+            }
+            Op::ForeignContext => {
+                let foreign = CurrentDevice::Foreign(1);
+                self.exempt(|device| device.set_current_device(foreign)).map_err(Stop::from)
             }
             _ => return None,
         })
@@ -57,6 +65,9 @@ impl Runner<'_> {
         if self.device.checker().capture_of(self.names.stream(stream)?).is_some() {
             return Err(Stop::Impossible("a stream cannot finish while it is being captured"));
         }
+        if self.device.checker().is_blocked(self.names.stream(stream)?) {
+            return Err(Stop::Impossible("the stream waits for work that is not yet queued"));
+        }
         self.call_on(stream, |device, stream| device.unwatched().synchronize_stream(stream))
     }
 
@@ -75,9 +86,9 @@ impl Runner<'_> {
         stream: DeviceStream,
         call: impl FnOnce(&Watched) -> DeviceResult<T>,
     ) -> DeviceResult<T> {
-        match stream.stream {
-            Stream::DEFAULT => self.on_device(stream.device, call),
-            _ => self.exempt(call),
+        match stream.stream == Stream::DEFAULT || stream.stream.is_of_a_thread() {
+            true => self.on_device(stream.device, call),
+            false => self.exempt(call),
         }
     }
 

@@ -13,6 +13,7 @@ impl Runner<'_> {
     pub(super) fn tear_down(&mut self) -> Result<(), Failure> {
         self.settle()?;
         self.latest = None;
+        self.device.checker().give_up_receives();
         self.audit();
         self.give_back_handles();
         if self.has_allocator {
@@ -112,6 +113,7 @@ impl Runner<'_> {
                 GraphState::Ready(graph) => drop(self.device.destroy_graph(graph)),
             }
         }
+        self.device.checker().give_up_receives();
         let touched = self.device.checker().touched_devices();
         let defaults = touched.iter().map(|device| device.default_stream());
         for stream in self.held.streams.iter().copied().chain(defaults) {

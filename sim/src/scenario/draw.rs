@@ -31,6 +31,8 @@ pub(crate) trait Choices {
     fn stream(&mut self) -> StreamRef {
         if self.one_in(2) {
             StreamRef::Named(StreamName(self.old_name(Kind::Stream)))
+        } else if self.one_in(8) {
+            StreamRef::PerThread(self.device())
         } else {
             StreamRef::Default(self.device())
         }
@@ -136,11 +138,13 @@ impl Setup {
             progress: pick(choices, &progress),
             varies_addresses: choices.one_in(2),
             has_virtual_memory: !choices.one_in(16),
+            has_device_events: !choices.one_in(4),
+            has_undeclared_uses: choices.one_in(2),
             is_generated: true,
         }
     }
 
-    /// The set-up of a generated program that some bytes stand for. Any will do; 32 are enough.
+    /// The set-up of a generated program that some bytes stand for. Any will do; 40 are enough.
     pub fn from_bytes(mut bytes: &[u8]) -> Self {
         Self::draw(&mut ByteChoices(|| bytes.split_off_first().copied()))
     }

@@ -22,7 +22,9 @@ mod values;
 use std::fmt;
 
 pub(crate) use forms::statistic;
-pub use names::{BlockName, CheckpointName, GraphName, PoolName, StreamName, StreamRef};
+pub use names::{
+    BlockName, CheckpointName, GraphName, PoolName, SignalName, StreamName, StreamRef,
+};
 pub(crate) use names::{Kind, Name, Names};
 pub use op::{Expectation, Op};
 pub use parse::ParseError;

@@ -1,4 +1,4 @@
-//! The names that a program gives to blocks, streams, pools, graphs and checkpoints.
+//! The names that a program gives to blocks, streams, pools, graphs, checkpoints and signals.
 
 use rustc_hash::FxHashMap;
 use vramsim_core::DeviceId;
@@ -14,11 +14,12 @@ pub(crate) enum Kind {
     Pool,
     Graph,
     Checkpoint,
+    Signal,
 }
 
 impl Kind {
     pub fn noun(self) -> &'static str {
-        ["block", "stream", "pool", "graph", "checkpoint"][self as usize]
+        ["block", "stream", "pool", "graph", "checkpoint", "signal"][self as usize]
     }
 }
 
@@ -54,6 +55,7 @@ names! {
     PoolName Pool "handle to a pool",
     GraphName Graph "graph",
     CheckpointName Checkpoint "checkpoint",
+    SignalName Signal "message, collective or callback",
 }
 
 /// A stream, as a program refers to it.
@@ -61,6 +63,8 @@ names! {
 pub enum StreamRef {
     /// A device's default stream: `default` on device 0, `default@1` on device 1.
     Default(DeviceId),
+    /// The calling thread's own default stream: `default:thread`, or `default:thread@1`.
+    PerThread(DeviceId),
     /// A stream that the program created.
     Named(StreamName),
 }
@@ -74,7 +78,7 @@ impl Default for StreamRef {
 /// How a scenario file spells its names. A generated program has only numbers.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Names {
-    spellings: [Vec<String>; 5],
+    spellings: [Vec<String>; 6],
     numbers: FxHashMap<(Kind, String), u16>,
     /// Whether a name may be used before any line binds it, as in a generated program.
     pub allows_unbound: bool,
@@ -165,11 +169,13 @@ impl Form<StreamRef> for Streams {
     }
 
     fn read(&self, reader: &mut Reader<'_>) -> Result<StreamRef, Problem> {
-        if reader.accept("default") {
-            Ok(StreamRef::default())
-        } else if reader.peek().is_some_and(|word| word.starts_with("default@")) {
+        let stem = reader.peek().and_then(|word| word.split('@').next());
+        if let Some(stem @ ("default" | "default:thread")) = stem {
+            let of_device =
+                if stem == "default" { StreamRef::Default } else { StreamRef::PerThread };
             reader.parse("a default stream such as default@1", |word| {
-                Some(StreamRef::Default(DeviceId(word.strip_prefix("default@")?.parse().ok()?)))
+                let device = word.split_once('@').map_or(Some(0), |(_, index)| index.parse().ok());
+                device.map(DeviceId).map(of_device)
             })
         } else {
             Old.read(reader).map(StreamRef::Named)
@@ -180,6 +186,8 @@ impl Form<StreamRef> for Streams {
         match stream {
             StreamRef::Default(DeviceId(0)) => writer.word("default"),
             StreamRef::Default(device) => writer.word(format!("default@{device}")),
+            StreamRef::PerThread(DeviceId(0)) => writer.word("default:thread"),
+            StreamRef::PerThread(device) => writer.word(format!("default:thread@{device}")),
             StreamRef::Named(name) => Old.write(name, writer),
         }
     }

@@ -11,7 +11,8 @@ use super::forms::{
     StatKey, Text,
 };
 use super::names::{
-    BlockName, CheckpointName, GraphName, New, Old, PoolName, StreamName, StreamRef, Streams,
+    BlockName, CheckpointName, GraphName, New, Old, PoolName, SignalName, StreamName, StreamRef,
+    Streams,
 };
 use super::syntax::vocabulary;
 use super::values::{Comparison, ErrorKind, Timing};
@@ -64,6 +65,8 @@ vocabulary! {
         Stream "stream" 6 { stream: StreamName = New, device: DeviceId = DEVICE }
         /// Destroys a stream. Its queued work still runs.
         DropStream "drop-stream" 1 { stream: StreamName = Old }
+        /// Says that a stream's owner may destroy it without the driver's knowledge.
+        Borrow "borrow" 1 { stream: StreamName = Old }
         /// Makes a stream's later work wait for what another has queued.
         Wait "wait" 15 { stream: StreamRef = Streams, other: StreamRef = Keyword("for", Streams) }
         /// Makes the host wait for a stream.
@@ -78,6 +81,19 @@ vocabulary! {
         Finish "finish" 4 { stream: StreamRef = Streams }
         /// Lets a few pieces of work finish, in a seeded order.
         Advance "advance" 6 { steps: u32 = Count(16) }
+
+        /// Queues work that runs until the matching `send` has.
+        Receive "receive" 2 { signal: SignalName = New, stream: StreamRef = ON }
+        /// Queues the work that ends one `receive`.
+        Send "send" 2 { signal: SignalName = New, stream: StreamRef = ON }
+        /// Queues one rank's part of a collective, which runs until so many ranks have reached it.
+        Collective "collective" 2 {
+            signal: SignalName = New, ranks: u32 = Keyword("of", Count(4)), stream: StreamRef = ON
+        }
+        /// Queues a host callback that runs until the host's `resume`.
+        Callback "callback" 1 { signal: SignalName = New, stream: StreamRef = ON }
+        /// Lets one callback return.
+        Resume "resume" 1 { signal: SignalName = New }
 
         /// Creates a pool. A `custom` one takes its segments from a `SegmentSource`.
         Pool "pool" 4 {
@@ -104,6 +120,10 @@ vocabulary! {
         Capture "capture" 3 {
             graph: GraphName = New, stream: StreamRef = Keyword("on", Streams),
             pool: Option<PoolName> = Maybe("into", Old)
+        }
+        /// Starts a capture that the allocator is not told of, as another library does.
+        ForeignCapture "foreign-capture" 1 {
+            graph: GraphName = New, stream: StreamRef = Keyword("on", Streams)
         }
         /// Ends a capture. If that fails, the graph lets go of its pool.
         EndCapture "end-capture" 12 { graph: GraphName = Old }
@@ -135,6 +155,8 @@ vocabulary! {
         Thread "thread" 4 { thread: u32 = Count(3) }
         /// Changes the thread's current device.
         SetDevice "set-device" 4 { device: Option<DeviceId> = DeviceOrNone }
+        /// Makes another library's context current on the thread.
+        ForeignContext "foreign-context" 1
         /// Sets how much of a device other processes hold.
         Outside "outside" 2 { size_bytes: u64 = Size, device: DeviceId = DEVICE }
         /// Makes the allocator's driver calls fail, with out-of-memory or a passing error.

@@ -51,6 +51,11 @@ pub struct Setup {
     pub varies_addresses: bool,
     /// Whether the simulator has virtual memory.
     pub has_virtual_memory: bool,
+    /// Whether the simulator can record an event for a whole device, as CUDA can from 12.5 on.
+    pub has_device_events: bool,
+    /// Whether the program may free a block that an unrecorded stream still uses, as PyTorch's may.
+    /// The block's own stream must then wait for that use before the memory is used again.
+    pub has_undeclared_uses: bool,
     /// Whether any sequence of operations counts as a correct program. Operations may then fail,
     /// one whose names are not bound is skipped, and one that would be the caller's bug is skipped
     /// or gets the wait or `record` that it lacks.
@@ -68,13 +73,15 @@ impl Default for Setup {
             progress: Progress::Manual,
             varies_addresses: false,
             has_virtual_memory: true,
+            has_device_events: true,
+            has_undeclared_uses: false,
             is_generated: false,
         }
     }
 }
 
 impl Setup {
-    pub(super) const KEYWORDS: [&str; 9] = [
+    pub(super) const KEYWORDS: [&str; 11] = [
         "devices",
         "settings",
         "backends",
@@ -83,6 +90,8 @@ impl Setup {
         "progress",
         "vary-addresses",
         "no-virtual-memory",
+        "no-device-events",
+        "undeclared-uses",
         "generated",
     ];
 
@@ -95,6 +104,8 @@ impl Setup {
             .progress(self.progress)
             .vary_addresses(self.varies_addresses)
             .virtual_memory(self.has_virtual_memory)
+            .device_events(self.has_device_events)
+            .undeclared_uses(self.has_undeclared_uses)
             .build()
     }
 
@@ -131,6 +142,8 @@ impl Setup {
             "progress" => self.progress = read_progress(reader)?,
             "vary-addresses" => self.varies_addresses = true,
             "no-virtual-memory" => self.has_virtual_memory = false,
+            "no-device-events" => self.has_device_events = false,
+            "undeclared-uses" => self.has_undeclared_uses = true,
             _ => (self.is_generated, reader.names.allows_unbound) = (true, true),
         }
         reader.end()
@@ -155,6 +168,8 @@ impl Setup {
             (self.progress != Progress::Manual, format!("progress {progress}")),
             (self.varies_addresses, "vary-addresses".to_owned()),
             (!self.has_virtual_memory, "no-virtual-memory".to_owned()),
+            (!self.has_device_events, "no-device-events".to_owned()),
+            (self.has_undeclared_uses, "undeclared-uses".to_owned()),
         ];
         lines.into_iter().filter_map(|(is_needed, line)| is_needed.then_some(line)).collect()
     }

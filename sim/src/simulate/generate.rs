@@ -14,8 +14,8 @@ use vramsim_core::{Backend, DeviceId, DeviceStream};
 use crate::run::{GraphState, HeldBy, Report, Runner};
 use crate::scenario::draw::{Choices, any_size_bytes, pick};
 use crate::scenario::{
-    BlockName, CheckpointName, GraphName, Kind, Op, PoolName, Scenario, Setup, StreamName,
-    StreamRef,
+    BlockName, CheckpointName, GraphName, Kind, Op, PoolName, Scenario, Setup, SignalName,
+    StreamName, StreamRef,
 };
 use crate::subject::Build;
 
@@ -72,6 +72,7 @@ struct Generator {
     verbs: Vec<u8>,
     block_names: u32,
     device_count: u32,
+    has_per_thread_streams: bool,
     /// Real programs ask for the same sizes again and again.
     usual_sizes: [u64; 4],
     draws_left: u32,
@@ -94,6 +95,7 @@ impl Generator {
             verbs,
             block_names: pick(&mut random, &[4, 12, 24, 64]),
             device_count: setup.devices.len() as u32,
+            has_per_thread_streams: random.one_in(4),
             usual_sizes: [(); 4].map(|()| any_size_bytes(&mut random)),
             draws_left: DRAWS,
             planned: VecDeque::new(),
@@ -167,6 +169,7 @@ impl View<'_> {
             Kind::Graph => {
                 names.graphs.find(GraphName(number)).and_then(|g| held.graph_state(g.key)).is_some()
             }
+            Kind::Signal => false,
             Kind::Checkpoint => names.checkpoints.find(CheckpointName(number)).is_some(),
         }
     }
@@ -184,6 +187,8 @@ impl View<'_> {
         let name = self.name(Kind::Stream, true);
         if self.is_live(Kind::Stream, name) && self.one_in(2) {
             StreamRef::Named(StreamName(name))
+        } else if self.generator.has_per_thread_streams && self.one_in(3) {
+            StreamRef::PerThread(self.device())
         } else {
             StreamRef::Default(self.device())
         }
@@ -225,8 +230,12 @@ impl View<'_> {
             {
                 return;
             }
-            Op::Capture { graph, .. } if self.is_live(Kind::Graph, graph.0) => return,
-            Op::Capture { stream, .. } if !self.one_in(16) => {
+            Op::Capture { graph, .. } | Op::ForeignCapture { graph, .. }
+                if self.is_live(Kind::Graph, graph.0) =>
+            {
+                return;
+            }
+            Op::Capture { stream, .. } | Op::ForeignCapture { stream, .. } if !self.one_in(16) => {
                 *stream = StreamRef::Named(StreamName(self.name(Kind::Stream, true)));
             }
             // Most of these would spoil the capture, which should be the exception.
@@ -245,6 +254,13 @@ impl View<'_> {
                 *stream = self.stream_for_kernel(*block).unwrap_or(*stream);
             }
             &mut Op::Record { block, .. } if self.one_in(3) => return self.plan_side_work(block),
+            &mut (Op::Receive { signal, .. }
+            | Op::Callback { signal, .. }
+            | Op::Collective { signal, .. })
+                if self.one_in(2) =>
+            {
+                return self.plan_early_receive(op, signal);
+            }
             &mut Op::EndCapture { graph } if !self.one_in(8) => self.plan_joins(graph),
             Op::Leave { pool, device } => {
                 (*pool, *device) = self.scope().unwrap_or((*pool, *device))
@@ -271,15 +287,33 @@ impl View<'_> {
         let Some(own) = names.refer_to(value.stream) else { return };
         let side = self.sibling(value.stream);
         let join = self.one_in(2).then_some(Op::Wait { stream: own, other: side });
+        let is_undeclared = self.runner.scenario.setup.has_undeclared_uses && self.one_in(2);
         let planned = &mut self.generator.planned;
         planned.extend([
             Op::Wait { stream: side, other: own },
             Op::Write { block, offset_bytes: 0, size_bytes: None, stream: side },
-            Op::Record { block, stream: side },
-            Op::Free { block },
         ]);
+        planned.extend((!is_undeclared).then_some(Op::Record { block, stream: side }));
+        planned.push_back(Op::Free { block });
         planned.extend(join);
         planned.push_back(Op::Alloc { block, size_bytes: value.requested_bytes, stream: own });
+    }
+
+    /// Posts a receive, and makes a request on another stream before that one queues the send.
+    fn plan_early_receive(&mut self, receive: Op, signal: SignalName) {
+        let (block, size_bytes) = (BlockName(self.new_name(Kind::Block)), self.size_bytes());
+        let stream = self.any_stream();
+        let request = (!self.is_live(Kind::Block, block.0)).then_some(Op::Alloc {
+            block,
+            size_bytes,
+            stream,
+        });
+        let send = match receive {
+            Op::Callback { .. } => Op::Resume { signal },
+            Op::Collective { ranks, .. } => Op::Collective { signal, ranks, stream },
+            _ => Op::Send { signal, stream },
+        };
+        self.generator.planned.extend([receive].into_iter().chain(request).chain([send]));
     }
 
     /// Joins every stream of a capture to its origin, so that it can end well.

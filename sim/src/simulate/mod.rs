@@ -8,11 +8,13 @@
 //! assert_eq!((summary.runs, summary.bugs.len()), (10, 0));
 //! ```
 
+mod enumerate;
 mod generate;
 mod seeds;
 mod shrink;
 mod sweep;
 
+pub use enumerate::MOST_STEPS;
 pub use generate::run_seed;
 pub use seeds::{Bug, ParseShardError, Plan, Shard, Summary, simulate};
 pub use shrink::{Finding, shrink, shrink_while};

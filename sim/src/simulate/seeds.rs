@@ -10,10 +10,10 @@ use std::sync::{Mutex, PoisonError};
 use vramsim_core::Backend;
 
 use super::generate::run_seed_on;
-use super::{Finding, shrink};
+use super::{Finding, enumerate, shrink};
 use crate::check::{Paths, Rule};
 use crate::digest::Digest;
-use crate::run::{Report, Verdict};
+use crate::run::{Report, Verdict, run_with};
 use crate::scenario::Scenario;
 use crate::subject::Build;
 
@@ -57,6 +57,8 @@ pub struct Plan {
     pub jobs: NonZeroUsize,
     /// The back end of every run. By default each seed picks its own.
     pub backend: Option<Backend>,
+    /// If set, a seed is the number of one of the programs that have so many steps.
+    pub steps: Option<u32>,
 }
 
 impl Plan {
@@ -68,7 +70,24 @@ impl Plan {
             shard: Shard { index: 0, count: 1 },
             jobs: NonZeroUsize::MIN,
             backend: None,
+            steps: None,
         }
+    }
+
+    /// Every program of so many steps, at most [`super::MOST_STEPS`], on one back end or on all.
+    pub fn exhaustive(steps: u32, backend: Option<Backend>) -> Self {
+        Self {
+            backend,
+            steps: Some(steps),
+            ..Self::new(0, enumerate::program_count(steps, backend))
+        }
+    }
+
+    fn run(&self, seed: u64, build: &Build<'_>) -> (Scenario, Report) {
+        let Some(steps) = self.steps else { return run_seed_on(seed, self.backend, build) };
+        let scenario = enumerate::program(seed, steps, self.backend);
+        let report = run_with(&scenario, &scenario.setup.backends[0], build);
+        (scenario, report)
     }
 
     /// How many runs fall to this shard.
@@ -161,7 +180,7 @@ pub fn simulate(
     let work = || {
         while let Some(position) = claim() {
             let seed = plan.seed_at(position);
-            let (scenario, report) = run_seed_on(seed, plan.backend, build);
+            let (scenario, report) = plan.run(seed, build);
             let mut tally = tally.lock().unwrap_or_else(PoisonError::into_inner);
             tally.add(Run { position, seed, scenario, report });
             if !goes_on(&tally.summary) {

@@ -140,6 +140,8 @@ fn simpler_setups(setup: &Setup) -> Vec<Setup> {
         Setup { progress: Progress::Manual, ..setup.clone() },
         Setup { varies_addresses: false, ..setup.clone() },
         Setup { has_virtual_memory: true, ..setup.clone() },
+        Setup { has_device_events: true, ..setup.clone() },
+        Setup { has_undeclared_uses: false, ..setup.clone() },
     ];
     // A comma inside brackets belongs to a value.
     let mut is_in_list = false;

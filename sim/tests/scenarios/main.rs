@@ -5,6 +5,7 @@ mod files;
 mod format;
 mod rules;
 mod search;
+mod waits;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

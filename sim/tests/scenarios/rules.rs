@@ -1,10 +1,12 @@
 //! Each of the checker's rules, broken on purpose.
 
-use vramsim_core::device::{CurrentDevice, EventHandle, PhysicalHandle, VirtualMemory};
-use vramsim_core::{DeviceApi, DeviceId, Error, Request, Result};
+use vramsim_core::device::{
+    CurrentDevice, DeviceResult, EventHandle, PhysicalHandle, VirtualMemory,
+};
+use vramsim_core::{DeviceApi, DeviceId, Error, Purpose, Request, Result, Stream};
 use vramsim_sim::run::{Verdict, run, run_with};
 use vramsim_sim::subject::{Command, Handles, Reply, Subject, tampered};
-use vramsim_sim::{Path, Rule};
+use vramsim_sim::{Path, Rule, Watched};
 
 use crate::scenario;
 
@@ -361,6 +363,134 @@ fn a_freed_block_is_not_for_kernels_or_graphs() {
     let lines = "stream s; alloc a 1M on s; capture g on s; read a on s; end-capture g;
         ???; free a; launch g on s";
     assert_blames_caller(Rule::UseAfterFree, lines, "alloc a 1M");
+}
+
+/// Takes a large request for a workspace, which fails before anything is awaited or released.
+fn giving_up_early(real: &mut Handles, command: &Command) -> Result<Reply> {
+    let mut command = command.clone();
+    if let Command::Allocate { request, .. } = &mut command
+        && request.size_bytes >= 30 << 20
+    {
+        *request = request.for_purpose(Purpose::Workspace);
+    }
+    real.call(&command)
+}
+
+#[test]
+fn an_oom_is_needless_if_releasing_the_cache_would_have_made_room() {
+    for bound in ["devices 50M", "limit 50M"] {
+        let lines = format!("{bound}; alloc a 20M; alloc k 12M; free a; alloc b 30M");
+        assert_caught(Rule::NeedlessOom, &lines, giving_up_early);
+    }
+}
+
+#[test]
+fn a_page_without_a_live_block_could_have_served_compact() {
+    let lines = "devices 64M; stream s; alloc a 28M; alloc k 1K; free a; alloc b 60M on s";
+    let program = scenario(&format!("undeclared-uses; {lines}"));
+    assert_eq!(run(&program, "compact").verdict, Verdict::Passed);
+    let report = run_with(&program, "compact", &tampered(giving_up_early));
+    assert_eq!(report.broken_rule(), Some(Rule::NeedlessOom), "{:?}", report.verdict);
+}
+
+/// Does something before each request.
+fn on_request(act: fn(&Watched) -> DeviceResult) -> impl Bug {
+    move |real: &mut Handles, command: &Command| {
+        if matches!(command, Command::Allocate { .. }) {
+            act(real.device())?;
+        }
+        real.call(command)
+    }
+}
+
+#[test]
+fn a_request_with_room_must_not_wait_even_for_an_idle_device() {
+    let waits: [fn(&Watched) -> DeviceResult; 4] = [
+        |device| device.synchronize_device(),
+        |device| device.synchronize_stream(Stream::DEFAULT),
+        |device| device.synchronize_event(device.create_event()?),
+        |device| device.stream_wait_event(Stream::DEFAULT, device.create_event()?),
+    ];
+    for wait in waits {
+        assert_caught(Rule::AddedWait, "set-device 0; alloc a 1M", on_request(wait));
+    }
+}
+
+#[test]
+fn only_the_request_that_is_refused_may_wait() {
+    let waiting = tampered(on_request(Watched::synchronize_device));
+    let lines = "set-device 0; limit 30M; alloc a 40M; expect oom; alloc b 1M";
+    let report = run_with(&scenario(lines), "compact", &waiting);
+    assert_eq!(report.broken_rule(), Some(Rule::AddedWait));
+    assert_eq!(report.failure().unwrap().step.as_deref(), Some("alloc b 1M"));
+}
+
+#[test]
+fn a_request_that_the_cache_can_serve_must_not_wait_even_at_the_limit() {
+    let mut has_freed = false;
+    let waiting = tampered(move |real, command| {
+        has_freed |= matches!(command, Command::Free { .. });
+        if has_freed && matches!(command, Command::Allocate { .. }) {
+            real.device().synchronize_device()?;
+        }
+        real.call(command)
+    });
+    let program = scenario("set-device 0; limit 20M; alloc a 20M; free a; alloc b 20M");
+    let report = run_with(&program, "compact", &waiting);
+    assert_eq!(report.broken_rule(), Some(Rule::AddedWait));
+    assert_eq!(report.failure().unwrap().step.as_deref(), Some("alloc b 20M"));
+}
+
+#[test]
+fn a_wait_for_work_that_needs_the_host_is_a_deadlock() {
+    for (early, late) in [
+        ("receive m on s", "send m"),
+        ("callback m on s", "resume m"),
+        ("collective m of 2 on s", "collective m of 2 on default@1"),
+    ] {
+        let lines = format!("devices any any; set-device 0; stream s; {early}; alloc a 1M; {late}");
+        assert_caught(Rule::Deadlock, &lines, on_request(Watched::synchronize_device));
+    }
+}
+
+#[test]
+fn another_librarys_capture_must_be_left_alone() {
+    let lines = "set-device 0; stream s; foreign-capture g on s; alloc a 1M; end-capture g";
+    let marking = on_request(|device| device.record_device_event(device.create_event()?));
+    assert_caught(Rule::SpoiledCapture, lines, marking);
+}
+
+#[test]
+fn a_stream_that_may_be_gone_must_not_be_polled() {
+    let polling_the_last_stream = || {
+        let mut last = None;
+        move |real: &mut Handles, command: &Command| {
+            if let Command::Allocate { request, .. } = command
+                && let Some(stream) = last.replace(request.stream.stream)
+            {
+                real.device().query_stream(stream)?;
+            }
+            real.call(command)
+        }
+    };
+    for first in ["stream s; borrow s; alloc a 1M on s", "alloc a 1M on default:thread; thread 1"] {
+        let lines = format!("set-device 0; {first}; alloc b 1M");
+        assert_caught(Rule::BorrowedStream, &lines, polling_the_last_stream());
+    }
+}
+
+#[test]
+fn an_idle_owner_proves_nothing_of_an_undeclared_use() {
+    let lines = "undeclared-uses; set-device 0; stream unseen; stream s; alloc a 2M;
+        write a on unseen; free a; sync default; alloc b 2M on s";
+    assert_caught(Rule::EarlyReuse, lines, aliasing());
+}
+
+#[test]
+fn a_cycle_of_the_programs_own_waits_is_a_hang() {
+    assert_blames_caller(Rule::Hang, "stream s; receive m on s; ???; sync s", "send m");
+    let crossed = "stream s; receive x on s; send y on s; ???; receive y; send x";
+    assert_blames_caller(Rule::Hang, crossed, "send x");
 }
 
 #[test]

@@ -27,6 +27,15 @@ fn seeded_runs_end_clean_and_reach_every_rare_path() {
 }
 
 #[test]
+fn every_program_of_three_steps_ends_clean() {
+    let summary = whole(&Plan::exhaustive(3, None));
+    assert!(summary.bugs.is_empty() && summary.unrun == 0, "{:?}", summary.bugs);
+    for path in [Path::UndeclaredUse, Path::WaitedWhenRefused, Path::ProgramHung] {
+        assert!(summary.paths.count(path) > 0, "no program reached {path}");
+    }
+}
+
+#[test]
 fn the_digest_depends_on_the_seeds_and_not_on_the_threads() {
     let mut plan = Plan::new(7, 20);
     let alone = whole(&plan);

@@ -3,6 +3,7 @@
 mod seeded;
 
 pub use seeded::of_seed;
+use vramsim_sim::run::Need;
 use vramsim_sim::scenario::{Op, Scenario, Setup, Timing};
 use vramsim_sim::{Call, Progress};
 
@@ -18,8 +19,9 @@ pub fn total_bytes(setup: &Setup) -> Vec<u64> {
 pub fn for_pytorch(mut scenario: Scenario, release: &Release) -> Scenario {
     let setup = &mut scenario.setup;
     (setup.is_generated, setup.has_virtual_memory) = (true, true);
+    (setup.has_undeclared_uses, setup.has_device_events) = (false, true);
     setup.backends = vec![BACKEND.to_owned()];
-    scenario.steps.retain(|step| !matches!(step.op, Op::Expect { .. } | Op::DropAllocator));
+    scenario.steps.retain(|step| is_comparable(&step.op));
     for step in &mut scenario.steps {
         if let Op::Pool { use_on_oom, no_split, custom, .. } = &mut step.op {
             *use_on_oom &= release.is_at_least(8);
@@ -28,6 +30,16 @@ pub fn for_pytorch(mut scenario: Scenario, release: &Release) -> Scenario {
         }
     }
     scenario
+}
+
+/// The stand-in for CUDA has one kind of stream and of context, and no work that waits for later work.
+fn is_comparable(op: &Op) -> bool {
+    let program = Scenario::new(Setup::default(), [op.clone()]);
+    let is_lacking =
+        |need: &Need| matches!(need, Need::Signals | Need::BorrowedStreams | Need::ForeignContext);
+    !matches!(op, Op::Expect { .. } | Op::DropAllocator | Op::ForeignCapture { .. })
+        && !program.needs().iter().any(is_lacking)
+        && !program.spell(op).contains("default:thread")
 }
 
 /// Takes out what would reach two allocators differently, since their driver calls differ.
