@@ -44,7 +44,7 @@ pub(super) struct Live {
 
 impl Checker {
     pub(super) fn live(&self, id: BlockId) -> Option<&Live> {
-        self.blocks.get(&id.address).filter(|block| block.id == id)
+        self.blocks.get(&id.address).map(Box::as_ref).filter(|block| block.id == id)
     }
 
     /// The live block that covers an address.
@@ -84,8 +84,9 @@ impl Checker {
             }
         };
         let (inherited, uses, recorded) = Default::default();
-        let mut block = Live { id, grant, queue, pieces, inherited, uses, recorded };
-        for piece in block.pieces.clone() {
+        let mut block = Box::new(Live { id, grant, queue, pieces, inherited, uses, recorded });
+        for index in 0..block.pieces.len() {
+            let piece = block.pieces[index];
             self.take_piece(&mut block, piece);
         }
         self.keep_out_of_graphs(&block);
@@ -98,7 +99,7 @@ impl Checker {
 
     fn take_piece(&mut self, block: &mut Live, piece: Piece) {
         let address = block.id.address;
-        for (_, owner) in self.owners.remove(piece) {
+        for (_, owner) in self.owners.replace(piece, Owner::Block(address)) {
             let stamps = match owner {
                 Owner::Freed(stamps) => stamps,
                 Owner::Block(other) => {
@@ -120,7 +121,6 @@ impl Checker {
                 }
             }
         }
-        self.owners.insert(piece, Owner::Block(address));
     }
 
     /// Whether the queue's next work comes after the stamp, by a wait or by the program's promise.
@@ -192,10 +192,10 @@ impl Checker {
         let mut stamps = Stamps::default();
         stamps.extend(work.chain(block.inherited.iter()).filter(|&s| !self.order.is_finished(s)));
         for &piece in &block.pieces {
-            self.owners.remove(piece);
-            if !stamps.is_empty() {
-                self.owners.insert(piece, Owner::Freed(stamps.clone()));
-            }
+            match stamps.is_empty() {
+                true => self.owners.remove(piece),
+                false => self.owners.replace(piece, Owner::Freed(stamps.clone())),
+            };
         }
         let has_destroyed_user =
             block.recorded.iter().any(|&(on, _)| self.order.queues[on].is_destroyed);

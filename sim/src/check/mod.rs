@@ -100,6 +100,8 @@ impl DeviceState {
 struct CallState {
     is_open: bool,
     callers_device: CurrentDevice,
+    /// The device that it is about, if it is about one.
+    home: Option<DeviceId>,
     /// Those that the call may touch.
     devices: DeviceSet,
     /// The call has to be refused.
@@ -147,8 +149,8 @@ pub(crate) struct Checker {
     owners: owners::Owners,
     pools: pools::Pools,
     graphs: Vec<graphs::Graph>,
-    /// By address.
-    blocks: BTreeMap<u64, Live>,
+    /// By address. They are boxed because the map moves its values at each change.
+    blocks: BTreeMap<u64, Box<Live>>,
     handles: FxHashMap<Key, BlockId>,
     last_serial: u64,
     devices: Vec<DeviceState>,
@@ -212,6 +214,12 @@ impl Checker {
 
     pub fn device_ids(&self) -> impl Iterator<Item = DeviceId> + use<> {
         (0..self.devices.len() as u32).map(DeviceId)
+    }
+
+    /// The devices that the latest call was about.
+    pub fn devices_concerned(&self) -> impl Iterator<Item = DeviceId> + use<> {
+        let home = self.call.home;
+        self.device_ids().filter(move |&device| home.is_none_or(|home| home == device))
     }
 
     pub fn current_device(&self) -> CurrentDevice {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::memory::Piece;
 use super::order::Stamps;
@@ -25,6 +25,19 @@ impl Owners {
     /// Lists a piece, which must have no owner.
     pub fn insert(&mut self, piece: Piece, owner: Owner) {
         self.0.insert(piece.place, (piece, owner));
+    }
+
+    /// Gives a piece a new owner, and returns the old ones.
+    pub fn replace(&mut self, piece: Piece, owner: Owner) -> OwnedPieces {
+        // Most often the piece is listed as it is, and the map need not change shape.
+        if let Some(entry) =
+            self.0.get_mut(&piece.place).filter(|it| it.0.places() == piece.places())
+        {
+            return smallvec![std::mem::replace(entry, (piece, owner))];
+        }
+        let owners = self.remove(piece);
+        self.insert(piece, owner);
+        owners
     }
 
     /// Takes out the owners of a piece's memory, cut to fit it.

@@ -21,6 +21,7 @@ impl Checker {
         self.call = CallState {
             is_open: true,
             callers_device: self.current,
+            home,
             devices: self.devices_involved(home, user, self.may_release_anywhere(command)),
             is_misuse,
             may_wait: self.is_flush(command),
@@ -79,7 +80,7 @@ impl Checker {
     }
 
     /// The device that a command is about, if it is about one, and that of a recorded stream.
-    pub(crate) fn devices_named(&self, command: &Command) -> (Option<DeviceId>, Option<DeviceId>) {
+    fn devices_named(&self, command: &Command) -> (Option<DeviceId>, Option<DeviceId>) {
         let home_of = |block: Key| self.handles.get(&block).map(|id| id.device);
         match *command {
             Command::Allocate { request: Request { stream, .. }, .. }

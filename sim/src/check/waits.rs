@@ -27,14 +27,21 @@ impl Checker {
 
     /// Whether the present call may wait. Once it may, it may to its end.
     pub(super) fn may_wait(&mut self) -> bool {
-        let releases_workspace = self.promises.follows_pytorch()
-            && self.freed_workspaces.iter().any(|block| self.call.devices.contains(block.device));
         self.call.may_wait = self.call.may_wait
             || self.promises.backend == Backend::Guard
-            || releases_workspace
+            || self.releases_workspace()
             || self.is_refused()
             || self.collects_garbage();
         self.call.may_wait
+    }
+
+    fn releases_workspace(&self) -> bool {
+        // A request that cannot put the caller's device back fails, and frees its own block.
+        let is_undone = self.call.failed_switches > 0
+            && self.call.request.is_some_and(|(request, _)| request.purpose == Purpose::Workspace);
+        let mut freed = self.freed_workspaces.iter();
+        self.promises.follows_pytorch()
+            && (is_undone || freed.any(|block| self.call.devices.contains(block.device)))
     }
 
     /// Whether the present call is a request that was refused memory, or would be if it asked.

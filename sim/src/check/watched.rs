@@ -1,8 +1,9 @@
 //! A device that shows the checker every call and its result.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 use vramsim_core::Stream;
 use vramsim_core::device::{
     Access, CaptureId, CaptureNode, CurrentDevice, DeviceApi, DeviceError, DeviceResult,
@@ -18,7 +19,8 @@ use crate::device::Call;
 #[derive(Clone)]
 pub struct Watched {
     device: Arc<dyn Workbench>,
-    checker: Arc<Mutex<Checker>>,
+    /// A run has one thread and takes this many times in each step, so the cheapest lock is best.
+    checker: Arc<SpinMutex<Checker>>,
 }
 
 impl Watched {
@@ -27,7 +29,7 @@ impl Watched {
         if device.virtual_memory().is_none() {
             checker.lack_virtual_memory();
         }
-        Self { device, checker: Arc::new(Mutex::new(checker)) }
+        Self { device, checker: Arc::new(SpinMutex::new(checker)) }
     }
 
     /// The device itself, for calls that the checker is not to see.
@@ -35,8 +37,8 @@ impl Watched {
         &*self.device
     }
 
-    pub(crate) fn checker(&self) -> MutexGuard<'_, Checker> {
-        self.checker.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn checker(&self) -> SpinMutexGuard<'_, Checker> {
+        self.checker.lock()
     }
 
     fn show<T>(

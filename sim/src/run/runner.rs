@@ -13,6 +13,8 @@ use crate::check::{Checker, Rule, Violation, Watched};
 use crate::scenario::{Op, Scenario};
 use crate::subject::{Build, Command, Key, Reply, Subject};
 
+const SAMPLING_INTERVAL: usize = 32;
+
 /// What came of the latest operation, for the expectations that follow it.
 #[derive(Default)]
 pub(super) struct Outcome {
@@ -40,6 +42,8 @@ pub(crate) struct Runner<'a> {
     pub(super) has_allocator: bool,
     pub(super) has_faults: bool,
     pub(super) driver_calls: u64,
+    /// Whether statistics are read only in audits, and those are at least [`SAMPLING_INTERVAL`] apart.
+    pub(crate) is_sampling: bool,
     last_key: Key,
     commands_since_audit: usize,
 }
@@ -95,6 +99,7 @@ impl<'a> Runner<'a> {
             has_allocator: true,
             has_faults: false,
             driver_calls: 0,
+            is_sampling: false,
             last_key: 0,
             commands_since_audit: 0,
         })
@@ -272,15 +277,18 @@ impl<'a> Runner<'a> {
 
     /// Gives the allocator a command, then checks what it says about the devices concerned.
     pub(super) fn command(&mut self, command: &Command) -> Result<Reply, Stop> {
-        let (home, _) = self.device.checker().devices_named(command);
         let result = self.tell(command);
         self.commands_since_audit += 1;
+        let (block_count, devices) = {
+            let checker = self.device.checker();
+            (checker.live_blocks().len(), checker.devices_concerned())
+        };
         // An audit takes time in proportion to the blocks, so this keeps its share constant.
-        if self.commands_since_audit >= self.device.checker().live_blocks().len() {
+        let least_interval = if self.is_sampling { SAMPLING_INTERVAL } else { 0 };
+        if self.commands_since_audit >= block_count.max(least_interval) {
             self.audit();
-        } else if self.has_allocator {
-            let devices = self.device.checker().device_ids();
-            for device in devices.filter(|&device| home.is_none_or(|home| home == device)) {
+        } else if self.has_allocator && !self.is_sampling {
+            for device in devices {
                 let _ = self.tell(&Command::Stats { device });
             }
         }
@@ -309,7 +317,7 @@ impl<'a> Runner<'a> {
     /// Has the checker compare every device's statistics and segments with its own record.
     pub(super) fn audit(&mut self) {
         self.commands_since_audit = 0;
-        let devices: Vec<DeviceId> = self.device.checker().device_ids().collect();
+        let devices = self.device.checker().device_ids();
         for device in devices {
             if self.has_allocator && self.tell(&Command::Stats { device }).is_ok() {
                 let _ = self.tell(&Command::Segments { device });

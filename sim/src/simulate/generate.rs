@@ -48,6 +48,9 @@ pub(super) fn run_seed_on(
     let mut generator = Generator::new(random, &scenario.setup);
     let report = match Runner::start(&scenario, backend, build, Arc::new(sim.clone()), &sim) {
         Ok(runner) => runner.drive(|runner| {
+            // Reading statistics after each call takes a quarter of a run, and a wrong count seldom
+            // mends itself, so few runs do.
+            runner.is_sampling = !seed.is_multiple_of(8);
             while let Some(op) = generator.next(runner) {
                 runner.step(&op, None)?;
             }
