@@ -196,7 +196,7 @@ impl Checker {
     }
 
     /// A driver pool hands a freed block to any stream, so there every use must be declared.
-    pub fn allow_undeclared_uses(&mut self) {
+    fn allow_undeclared_uses(&mut self) {
         self.has_undeclared_uses = self.promises.backend != Backend::DriverPool;
     }
 

@@ -21,15 +21,24 @@ pub struct Watched {
     device: Arc<dyn Workbench>,
     /// A run has one thread and takes this many times in each step, so the cheapest lock is best.
     checker: Arc<SpinMutex<Checker>>,
+    /// The program has them, whatever the device was told.
+    has_undeclared_uses: bool,
 }
 
 impl Watched {
-    pub(crate) fn new(device: Arc<dyn Workbench>, mut checker: Checker) -> Self {
+    pub(crate) fn new(
+        device: Arc<dyn Workbench>,
+        mut checker: Checker,
+        has_undeclared_uses: bool,
+    ) -> Self {
+        if has_undeclared_uses {
+            checker.allow_undeclared_uses();
+        }
         checker.own_default_stream = device.resolve_stream(Stream::PER_THREAD);
         if device.virtual_memory().is_none() {
             checker.lack_virtual_memory();
         }
-        Self { device, checker: Arc::new(SpinMutex::new(checker)) }
+        Self { device, checker: Arc::new(SpinMutex::new(checker)), has_undeclared_uses }
     }
 
     /// The device itself, for calls that the checker is not to see.
@@ -176,7 +185,7 @@ impl DeviceApi for Watched {
     }
 
     fn has_undeclared_uses(&self) -> bool {
-        self.device.has_undeclared_uses()
+        self.has_undeclared_uses || self.device.has_undeclared_uses()
     }
 
     fn may_have_vanished(&self, stream: Stream) -> bool {

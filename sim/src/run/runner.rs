@@ -46,6 +46,8 @@ pub(crate) struct Runner<'a> {
     pub(crate) is_sampling: bool,
     last_key: Key,
     commands_since_audit: usize,
+    /// How many the last audit listed.
+    segment_count: usize,
 }
 
 impl<'a> Runner<'a> {
@@ -66,17 +68,10 @@ impl<'a> Runner<'a> {
         if (count as usize) < wanted {
             return Err(Verdict::Skipped(format!("it needs {wanted} devices, not {count}")));
         }
-        if scenario.setup.has_undeclared_uses && !device.has_undeclared_uses() {
-            return Err(Verdict::Skipped(
-                "it needs a driver that allows undeclared uses".to_owned(),
-            ));
-        }
         let current = device.current_device().map_err(|error| unusable(error.into()))?;
         let settings = scenario.setup.settings_for(backend);
-        let device = Watched::new(device, Checker::new(count, current, &settings));
-        if scenario.setup.has_undeclared_uses {
-            device.checker().allow_undeclared_uses();
-        }
+        let checker = Checker::new(count, current, &settings);
+        let device = Watched::new(device, checker, scenario.setup.has_undeclared_uses);
         let names = Bindings { per_thread: device.checker().own_default_stream, ..<_>::default() };
         let subject = match catch_unwind(AssertUnwindSafe(|| build(device.clone(), &settings))) {
             Ok(Ok(subject)) => subject,
@@ -102,6 +97,7 @@ impl<'a> Runner<'a> {
             is_sampling: false,
             last_key: 0,
             commands_since_audit: 0,
+            segment_count: 0,
         })
     }
 
@@ -283,9 +279,10 @@ impl<'a> Runner<'a> {
             let checker = self.device.checker();
             (checker.live_blocks().len(), checker.devices_concerned())
         };
-        // An audit takes time in proportion to the blocks, so this keeps its share constant.
+        // An audit takes time in proportion to the blocks and segments, so this bounds its share.
         let least_interval = if self.is_sampling { SAMPLING_INTERVAL } else { 0 };
-        if self.commands_since_audit >= block_count.max(least_interval) {
+        if self.commands_since_audit >= block_count.max(self.segment_count / 16).max(least_interval)
+        {
             self.audit();
         } else if self.has_allocator && !self.is_sampling {
             for device in devices {
@@ -316,11 +313,14 @@ impl<'a> Runner<'a> {
 
     /// Has the checker compare every device's statistics and segments with its own record.
     pub(super) fn audit(&mut self) {
-        self.commands_since_audit = 0;
+        (self.commands_since_audit, self.segment_count) = (0, 0);
         let devices = self.device.checker().device_ids();
         for device in devices {
-            if self.has_allocator && self.tell(&Command::Stats { device }).is_ok() {
-                let _ = self.tell(&Command::Segments { device });
+            if self.has_allocator
+                && self.tell(&Command::Stats { device }).is_ok()
+                && let Ok(Reply::Segments(segments)) = self.tell(&Command::Segments { device })
+            {
+                self.segment_count += segments.len();
             }
         }
     }
