@@ -65,7 +65,7 @@ struct Fitter<'a> {
 /// A seed's program, faults and all, with settings that the release has.
 pub fn of_seed(seed: u64, release: &Release) -> Scenario {
     // The generator looks at a running allocator, so ours runs the program once by itself.
-    let (Scenario { mut setup, .. }, report) = run_seed(seed, &|device, _| shipped(device, ""));
+    let (Scenario { mut setup, .. }, report) = run_seed(seed, &shipped);
     let mut random = Rand32::new_inc(seed, 1);
     let [is_wild, has_captures, has_lenders, rewinds] =
         [8, 2, 3, 3].map(|odds| random.rand_range(0..odds) == 0);
