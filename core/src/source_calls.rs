@@ -9,6 +9,7 @@ use std::sync::Arc;
 use crate::SegmentSource;
 use crate::device::{DeviceError, DeviceResult};
 use crate::driver::Driver;
+use crate::heap::Resource;
 
 /// What a suspended request returns. No caller sees it.
 const SUSPENDED: DeviceError = DeviceError::Unsupported;
@@ -18,6 +19,13 @@ pub struct SourceSegment {
     pub source: Arc<dyn SegmentSource>,
     pub address: u64,
     pub size_bytes: u64,
+}
+
+impl SourceSegment {
+    pub fn into_resource(self) -> Resource {
+        let Self { source, address, size_bytes } = self;
+        Resource::Segment { address, size_bytes, source: Some(source) }
+    }
 }
 
 #[derive(Default)]
@@ -49,6 +57,11 @@ impl SourceCalls {
         Err(SUSPENDED)
     }
 
+    /// The segment that the request asked for and then, having resumed, did not take.
+    pub fn take_unused(&mut self) -> Option<Resource> {
+        self.answer.take()?.ok().map(SourceSegment::into_resource)
+    }
+
     /// Suspends the request if memory that it has released is not yet back with its source.
     pub fn free_first(&mut self) -> DeviceResult {
         self.is_suspended = !self.to_free.is_empty();
@@ -59,8 +72,7 @@ impl SourceCalls {
 impl Driver<'_> {
     /// Frees what is due, and returns what the sources would not take. No lock may be held.
     pub fn free_to_sources(&self) -> Vec<(SourceSegment, DeviceError)> {
-        let calls = &mut *self.source_calls.borrow_mut();
-        let due = calls.to_free.drain(..).chain(calls.answer.take().and_then(Result::ok));
+        let due = std::mem::take(&mut self.source_calls.borrow_mut().to_free).into_iter();
         let free = |it: &SourceSegment| {
             self.device().and_then(|_| it.source.free(self.device_id(), it.address, it.size_bytes))
         };

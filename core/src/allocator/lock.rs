@@ -3,9 +3,13 @@
 //! A sleeping mutex pays for two atomic operations, since unlocking must look for sleepers. That is
 //! a fifth of a warm call. Here unlocking is a plain store, and a waiter polls.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::PoisonError;
 use std::time::Duration;
+#[cfg(not(test))]
+pub use std::{sync::Mutex, sync::MutexGuard, thread};
 
+#[cfg(test)]
+pub use shuttle::{sync::Mutex, sync::MutexGuard, thread};
 use spin::mutex::SpinMutex;
 pub use spin::mutex::SpinMutexGuard as Guard;
 
@@ -28,6 +32,9 @@ impl<T> Lock<T> {
 
     #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
+        // The tests' scheduler cannot see the spin lock, and must be able to switch threads here.
+        #[cfg(test)]
+        thread::yield_now();
         self.value.try_lock().unwrap_or_else(|| self.wait())
     }
 
@@ -40,7 +47,7 @@ impl<T> Lock<T> {
                 (0..4 << polls.min(6)).for_each(|_| std::hint::spin_loop());
                 polls += 1;
             } else {
-                std::thread::sleep(SLEEP);
+                thread::sleep(SLEEP);
                 // A busy holder unlocks only briefly, so one poll after each sleep could starve.
                 polls -= 2;
             }

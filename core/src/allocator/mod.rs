@@ -3,6 +3,8 @@
 mod block;
 mod cache;
 mod checkpoint;
+#[cfg(test)]
+mod interleavings;
 mod lock;
 mod pool;
 mod raw;

@@ -4,15 +4,13 @@
 //! first because a child inherits locks that threads it does not have were holding.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::PoisonError;
 
 use super::cache::DeviceCache;
-use super::lock::{Guard, Lock};
+use super::lock::{Guard, Lock, Mutex, MutexGuard};
 use super::registry::Registry;
 use crate::device::DeviceResult;
 use crate::driver::Driver;
-use crate::heap::Resource;
-use crate::source_calls::SourceSegment;
 use crate::{Backend, DeviceApi, DeviceId, Error, Result, Settings};
 
 /// What spans devices.
@@ -106,7 +104,13 @@ impl<D: DeviceApi> Shared<D> {
         mut call: impl FnMut(&mut DeviceCache) -> Result<T>,
     ) -> Result<T> {
         loop {
-            let result = call(&mut *self.cache(driver.device_id())?);
+            let mut cache = self.cache(driver.device_id())?;
+            let result = call(&mut cache);
+            // Freeing it now could wait for the device.
+            if let Some(segment) = driver.source_calls.borrow_mut().take_unused() {
+                cache.heap.release_queue.push(segment);
+            }
+            drop(cache);
             // What a source refuses is offered again later, and the call may not need its room.
             let _ = self.free_to_sources(driver);
             if !driver.allocate_from_source() {
@@ -117,9 +121,9 @@ impl<D: DeviceApi> Shared<D> {
 
     fn free_to_sources(&self, driver: &Driver) -> DeviceResult {
         let mut result = Ok(());
-        for (SourceSegment { source, address, size_bytes }, error) in driver.free_to_sources() {
-            let segment = Resource::Segment { address, size_bytes, source: Some(source) };
-            self.caches[driver.device_id().0 as usize].lock().heap.release_queue.push(segment);
+        for (segment, error) in driver.free_to_sources() {
+            let cache = &self.caches[driver.device_id().0 as usize];
+            cache.lock().heap.release_queue.push(segment.into_resource());
             result = result.and(Err(error));
         }
         result

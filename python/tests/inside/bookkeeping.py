@@ -150,17 +150,17 @@ def test_a_pool_lends_its_memory_when_asked_to():
 
 def test_a_pool_takes_its_segments_from_the_allocator_it_is_given():
     driver, live = ctypes.CDLL("libcuda.so.1"), set()
-    word, garbage, refusals = ctypes.c_uint64, [mib(8)], []
+    word, garbage, seen = ctypes.c_uint64, [mib(8)], []
     torch.cuda.memory._record_memory_history(stacks="python")
 
     @ctypes.CFUNCTYPE(word, word, ctypes.c_int, word)
     def allocate(size, device, stream):
-        # Python's collector can do the first of these at any time.
+        # Python can do both at any time: collect garbage, and let another thread run.
         garbage.clear()
-        try:
-            torch.cuda.memory_allocated()
-        except RuntimeError as error:
-            refusals.append(str(error))
+        other = threading.Thread(target=lambda: seen.append(mib(4).numel()))
+        other.start()
+        other.join(timeout=30)
+        seen.append(torch.cuda.memory_allocated())
         address = word()
         driver.cuMemAlloc_v2(ctypes.byref(address), word(size))
         live.add(address.value)
@@ -177,7 +177,7 @@ def test_a_pool_takes_its_segments_from_the_allocator_it_is_given():
     with torch.cuda.use_mem_pool(pool):
         block = mib(40)
     assert live == {block.data_ptr()} and torch.cuda.memory_allocated() == 40 * MIB
-    assert "a MemPool's allocator may free tensors, but not" in refusals[0]
+    assert seen == [4 * MIB, 0]
     del block, pool
     assert not live
 

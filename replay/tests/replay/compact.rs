@@ -55,43 +55,56 @@ fn run(program: &Program, limit_bytes: Option<u64>) -> TrialResult {
     trial.run(program).unwrap()
 }
 
-/// Each job must fit under a limit of `room` times its peak of requested bytes.
-fn check_reserved(all: &[Sample], room: f64) {
+fn expandable_peak_bytes(program: &Program) -> u64 {
+    let trial = Trial::new(Settings::parse("expandable_segments:True").unwrap());
+    trial.run(program).unwrap().stats.reserved_bytes.all.peak
+}
+
+/// With room, a job reserves no more than under PyTorch. It also fits in 1.015 times its requests.
+fn check_reserved(all: &[Sample]) {
     let mut ratios = Vec::new();
     for recording in recordings_of(all, &WORKLOADS) {
         let ((program, requested_bytes), workload) = (recorded(recording), &recording.name);
         let reserved_bytes = run(&program, None).stats.reserved_bytes.all.peak as f64;
-        ratios.push(reserved_bytes / requested_bytes as f64);
+        // With room, each stream keeps its own pages.
+        if !["churn", "prefetch_streams"].iter().any(|name| workload.starts_with(name)) {
+            ratios.push(reserved_bytes / requested_bytes as f64);
+        }
         let best_bytes = least_pytorch_peak_bytes(all, workload);
         assert!(
             reserved_bytes <= 1.005 * best_bytes,
             "{workload}: {reserved_bytes} and {best_bytes}"
         );
-        let limited = run(&program, Some((requested_bytes as f64 * room) as u64));
+        let limited = run(&program, Some((requested_bytes as f64 * 1.015) as u64));
         assert_eq!(limited.first_failure, None, "{workload}");
     }
     let geometric_mean = ratios.iter().product::<f64>().powf(1.0 / ratios.len() as f64);
-    assert!(geometric_mean <= 1.03 && ratios.iter().all(|&ratio| ratio <= 1.08), "{ratios:?}");
+    assert!(geometric_mean <= 1.02 && ratios.iter().all(|&ratio| ratio <= 1.04), "{ratios:?}");
 }
-
-/// Every workload fits in this many times what it requests. The target is 1.015.
-const MEASURED_ROOM: f64 = 1.018;
 
 #[test]
 fn it_reserves_what_a_sample_holds_and_little_more() {
-    check_reserved(&samples(), 1.015);
+    check_reserved(&samples());
 }
 
 #[test]
 #[ignore = "needs the recordings in VRAMSIM_CORPUS"]
 fn it_reserves_what_each_job_in_the_corpus_holds_and_little_more() {
-    check_reserved(&corpus("traces"), MEASURED_ROOM);
+    check_reserved(&corpus("traces"));
 }
 
 #[test]
-#[ignore = "fails: the many blocks of a few MiB in `experts` leave gaps smaller than any page"]
-fn every_workload_fits_in_the_target_of_one_and_a_half_percent_more() {
-    check_reserved(&corpus("traces"), 1.015);
+#[ignore = "needs the recordings in VRAMSIM_CORPUS"]
+fn each_large_job_in_the_corpus_fits_in_two_percent_more_than_it_requests() {
+    let jobs = corpus("jobs/recorded");
+    assert!(!jobs.is_empty());
+    for job in &jobs {
+        let (program, requested_bytes) = recorded(job);
+        let limit_bytes = (requested_bytes as f64 * 1.02) as u64;
+        assert_eq!(run(&program, Some(limit_bytes)).first_failure, None, "{}", job.name);
+        let most_bytes = limit_bytes.max(expandable_peak_bytes(&program));
+        assert!(run(&program, None).stats.reserved_bytes.all.peak <= most_bytes, "{}", job.name);
+    }
 }
 
 /// The program with its last training step `times` more. A training step is found as a stretch that

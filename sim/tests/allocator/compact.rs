@@ -6,10 +6,25 @@ use vramsim_core::{PoolOptions, Settings, Stream, Warning};
 use vramsim_sim::Call;
 use vramsim_sim::SimDevice;
 
-use crate::rig::{GPU, MIB, Rig};
+use crate::rig::{GPU, MAIN, MIB, Rig};
 
 fn on_a_large_device(conf: &str) -> Rig {
-    let sim = SimDevice::builder().build();
+    on(SimDevice::builder().build(), conf)
+}
+
+/// A large device whose program may use a block on a stream that it does not declare.
+fn under_pytorch() -> Rig {
+    on(SimDevice::builder().undeclared_uses(true).build(), "")
+}
+
+/// The waits of the host, and those of a stream.
+fn waits(rig: &Rig) -> [u64; 2] {
+    let host = [Call::SynchronizeDevice, Call::SynchronizeStream, Call::SynchronizeEvent];
+    let count = |call| rig.sim.call_count_of(call);
+    [host.map(count).iter().sum(), count(Call::StreamWaitEvent)]
+}
+
+fn on(sim: SimDevice, conf: &str) -> Rig {
     sim.set_current_device(CurrentDevice::Device(GPU)).unwrap();
     let rig = Rig::on(sim, Settings::parse(&format!("backend:compact,{conf}")).unwrap());
     rig.allocator.record_history(GPU, 0).unwrap();
@@ -42,13 +57,10 @@ fn old_mappings_outlive_a_stream_that_is_behind_and_still_stay_bounded() {
     let rig = on_a_large_device("");
     rig.sim.hold_stream(Stream::DEFAULT).unwrap();
     churn(&rig, 20_000, || {
-        let [unmaps, waits] =
-            [Call::Unmap, Call::SynchronizeDevice].map(|call| rig.sim.call_count_of(call));
-        assert!(unmaps == 0 || waits > 0);
         let held = rig.sim.resources();
-        assert!(held.mappings <= 5 * held.handles + 64, "{held:?}");
+        assert!(held.mappings <= 6 * held.handles + 4096, "{held:?}");
     });
-    assert_eq!(rig.stats().num_sync_all_streams, 1);
+    assert_eq!((waits(&rig), rig.sim.call_count_of(Call::Unmap)), ([0, 0], 0));
 }
 
 #[test]
@@ -100,12 +112,14 @@ fn its_settings_warn_under_another_back_end_and_guard_mode_cannot_change() {
 #[test]
 fn a_page_enters_a_private_pool_only_once_its_last_work_has_finished() {
     let rig = on_a_large_device("");
-    let (block, event) = (rig.mib(64), rig.sim.create_event().unwrap());
+    let (pool, block) = (rig.pool(PoolOptions::default()), rig.mib(64));
     rig.sim.hold_stream(Stream::DEFAULT).unwrap();
-    rig.sim.record_event(event, Stream::DEFAULT).unwrap();
     drop(block);
-    let _pooled = rig.mib_in(&rig.pool(PoolOptions::default()), 64);
-    assert_eq!((rig.reserved_mib(), rig.sim.query_event(event)), (64, Ok(true)));
+    let _first = rig.mib_in(&pool, 64);
+    assert_eq!(rig.reserved_mib(), 128);
+    rig.sim.finish_stream(MAIN).unwrap();
+    let _second = rig.mib_in(&pool, 64);
+    assert_eq!((rig.reserved_mib(), waits(&rig)), (128, [0, 0]));
 }
 
 #[test]
@@ -119,40 +133,74 @@ fn larger_pages_trade_memory_for_mappings() {
 }
 
 #[test]
-fn one_wait_brings_back_all_the_pages_that_a_stream_lost() {
+fn another_streams_pages_are_taken_once_a_poll_finds_it_idle() {
     let rig = on_a_large_device("");
-    let side = rig.stream();
-    let upload = || drop([(); 3].map(|()| rig.mib_on(side, 40)));
-    upload();
-    let _small = rig.mib(4);
-    drop(rig.mib(116));
-    let counts = || [Call::StreamWaitEvent, Call::Map].map(|call| rig.sim.call_count_of(call));
-    let [waits, maps] = counts();
-    drop([(); 2].map(|()| rig.mib_on(side, 40)));
-    assert_eq!(counts(), [waits + 1, maps]);
-    assert_eq!(rig.reserved_mib(), 120);
+    drop(rig.mib_on(rig.stream(), 40));
+    let _taken = rig.mib(40);
+    assert_eq!((rig.reserved_mib(), waits(&rig)), (40, [0, 0]));
 }
 
 #[test]
-fn near_the_bound_a_block_uses_up_a_sliver() {
-    // Takes 816 MiB, and leaves a hole of 6 MiB with no sliver and a sliver of 1 MiB at the top.
-    let address_of_next = |rig: &Rig| {
-        let [_low, hole, top] = [400, 6, 401].map(|size_mib| rig.mib(size_mib));
-        drop(rig.mib(8));
-        let starts = (hole.address(), top.address() + top.size_bytes());
-        drop(hole);
-        (rig.mib(5).address(), starts)
+fn under_pytorch_they_are_taken_only_by_a_refused_request_and_behind_one_wait() {
+    let rig = under_pytorch().limited(120);
+    drop(rig.mib_on(rig.stream(), 80));
+    let _grown = rig.mib(40);
+    assert_eq!((rig.reserved_mib(), waits(&rig)), (120, [0, 0]));
+    assert_eq!(rig.sim.call_count_of(Call::RecordDeviceEvent), 0);
+    let _taken = [rig.mib(40), rig.mib(40)];
+    assert_eq!((rig.reserved_mib(), waits(&rig)), (120, [0, 1]));
+}
+
+#[test]
+fn an_earlier_refusal_allows_no_later_wait() {
+    let rig = under_pytorch().limited(200);
+    rig.oom(300);
+    let before = waits(&rig);
+    drop(rig.mib_on(rig.stream(), 80));
+    let _grown = rig.mib(80);
+    assert_eq!((rig.reserved_mib(), waits(&rig)), (160, before));
+}
+
+#[test]
+fn near_the_bound_blocks_use_the_free_ends_of_pages() {
+    // Each hole is less than a page, and lies in one that has a live block.
+    let fill = |rig: &Rig| {
+        let pairs = [(); 40].map(|()| (rig.bytes(5 * MIB / 2), rig.bytes(3 * MIB / 2)));
+        let _kept = pairs.map(|(kept, _)| kept);
+        let _more = [(); 12].map(|()| rig.bytes(7 * MIB / 2));
+        rig.reserved_mib()
     };
-    let (roomy, (hole, _)) = address_of_next(&Rig::new("backend:compact"));
-    assert_eq!(roomy, hole);
-    let (cramped, (_, top)) = address_of_next(&Rig::new("backend:compact").limited(816));
-    assert_eq!(cramped, top);
+    let roomy_mib = fill(&Rig::new("backend:compact"));
+    assert!(roomy_mib > 200, "{roomy_mib}");
+    let cramped = Rig::new("backend:compact").limited(180);
+    assert!(fill(&cramped) <= 180);
+    assert_eq!(waits(&cramped), [0, 0]);
 
     // Another process's memory is as much a bound as a limit is.
-    let rig = Rig::new("backend:compact");
-    rig.sim.allocate(184 * MIB).unwrap();
-    let (crowded, (_, top)) = address_of_next(&rig);
-    assert_eq!(crowded, top);
+    let crowded = Rig::new("backend:compact");
+    crowded.sim.allocate(820 * MIB).unwrap();
+    assert!(fill(&crowded) <= 180);
+}
+
+#[test]
+fn a_job_that_flushes_in_every_step_gets_larger_pages() {
+    let rig = under_pytorch();
+    let pages_of_step = |_| {
+        let before = rig.sim.call_count_of(Call::CreatePhysical);
+        drop([(); 200].map(|()| rig.mib(50)));
+        rig.allocator.empty_cache().unwrap();
+        rig.sim.call_count_of(Call::CreatePhysical) - before
+    };
+    let [first, second, .., last] = std::array::from_fn::<_, 5, _>(pages_of_step);
+    assert!(second >= first / 2 && last < first / 16, "{first} {second} {last}");
+    assert!(rig.stats().reserved_bytes.all.peak <= 10_200 * MIB);
+}
+
+#[test]
+fn thousands_of_streams_do_not_use_up_the_addresses() {
+    let rig = under_pytorch();
+    let blocks: Vec<_> = (0..3000).map(|_| rig.allocator.allocate(4096, rig.stream())).collect();
+    assert!(blocks.iter().all(Result::is_ok));
 }
 
 #[test]

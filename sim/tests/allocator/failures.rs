@@ -127,3 +127,14 @@ fn pages_are_not_unmapped_at_the_end_under_work_that_cannot_be_waited_for() {
     drop(rig);
     assert_eq!(sim.resources().mappings, 1);
 }
+
+#[test]
+fn an_oom_is_still_one_when_the_driver_cannot_count_its_free_memory() {
+    for conf in ["", "backend:compact"] {
+        let rig = Rig::new(conf).limited(100);
+        let _held = rig.mib(60);
+        rig.sim.inject(Fault::every(Call::MemoryInfo, BROKEN));
+        let oom = rig.oom(60);
+        assert_eq!((oom.memory, oom.lacks_context), (None, false));
+    }
+}

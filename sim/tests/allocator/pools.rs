@@ -199,3 +199,18 @@ fn a_custom_source_supplies_plain_segments_and_lives_as_long_as_they_do() {
         (&[30, -30][..], 1)
     );
 }
+
+#[test]
+fn a_scope_holds_up_frees_only_in_the_releases_that_do() {
+    for (conf, minor, is_held_up) in
+        [("", 12, true), ("", 13, false), ("backend:compact", 11, false)]
+    {
+        let rig = Rig::of_version(conf, minor);
+        let (side, pool) = (rig.stream(), rig.pool(PoolOptions::default()));
+        let _scope = pool.enter(GPU).unwrap();
+        for _ in 0..10 {
+            rig.mib(64).record_stream(side).unwrap();
+        }
+        assert_eq!(rig.reserved_mib(), if is_held_up { 640 } else { 64 }, "{conf} {minor}");
+    }
+}

@@ -81,13 +81,16 @@ fn events_are_reused_on_their_own_device_and_go_back_with_the_cache() {
 }
 
 #[test]
-fn work_on_a_destroyed_stream_is_waited_for() {
+fn work_on_a_destroyed_stream_is_waited_for_only_in_a_flush() {
     let rig = Rig::new("");
     let (side, block) = (rig.stream(), rig.mib(2));
     block.record_stream(side).unwrap();
     rig.sim.destroy_stream(side.stream).unwrap();
     drop(block);
-    assert_eq!((rig.pending(), rig.sim.call_count_of(Call::SynchronizeDevice)), (0, 1));
+    drop(rig.mib(2));
+    assert_eq!((rig.pending(), rig.sim.call_count_of(Call::SynchronizeDevice)), (1, 0));
+    rig.allocator.empty_cache().unwrap();
+    assert_eq!((rig.pending(), rig.reserved_mib()), (0, 0));
 }
 
 #[test]

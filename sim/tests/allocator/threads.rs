@@ -68,7 +68,7 @@ fn work(allocator: &Allocator<SimDevice>, shared_pool: &Pool, live: &Live, seed:
 
 #[test]
 fn many_threads_share_one_allocator() {
-    for conf in ["", "expandable_segments:True"] {
+    for conf in ["", "expandable_segments:True", "backend:compact"] {
         let builder = SimDevice::builder().devices([300 * MIB, 200 * MIB]).os_threads(true);
         let sim = builder.progress(Progress::Seeded { steps_per_100_calls: 20 }).build();
         let allocator = Allocator::new(sim.clone(), Settings::parse(conf).unwrap()).unwrap();

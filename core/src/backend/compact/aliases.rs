@@ -14,6 +14,9 @@ use crate::heap::{Heap, Resource, State};
 const SURPLUS: (usize, usize) = (2, 64);
 /// With this many no more are made, which bounds mappings, addresses and the time of a miss.
 const MOST: (usize, usize) = (4, 4096);
+/// A search for finished aliases reads all of them, so it is made once in so many misses that each
+/// pays for this many.
+const SEARCHED_PER_MISS: usize = 64;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Alias {
@@ -25,6 +28,7 @@ pub struct Alias {
 #[derive(Clone, Debug, Default)]
 pub struct Aliases {
     pub by_address: BTreeMap<u64, Alias>,
+    misses_since_search: usize,
 }
 
 impl Aliases {
@@ -34,8 +38,11 @@ impl Aliases {
         self.by_address.insert(from, alias);
     }
 
-    pub fn has_surplus(&self, heap: &Heap) -> bool {
-        self.exceed(heap, SURPLUS)
+    /// Counts a miss, and says whether it should search for finished aliases.
+    pub fn is_search_due(&mut self, heap: &Heap) -> bool {
+        self.misses_since_search += 1;
+        self.misses_since_search * SEARCHED_PER_MISS > self.by_address.len()
+            && self.exceed(heap, SURPLUS)
     }
 
     pub fn is_full(&self, heap: &Heap) -> bool {
@@ -59,6 +66,7 @@ impl Aliases {
 
     /// Queues the aliases that `is_unused` picks, and the address ranges that this leaves empty.
     pub fn release_where(&mut self, heap: &mut Heap, is_unused: impl Fn(Freed) -> bool) {
+        self.misses_since_search = 0;
         self.by_address.retain(|&address, &mut Alias { size_bytes, freed, .. }| {
             let stays = !is_unused(freed);
             if !stays {

@@ -112,6 +112,11 @@ impl Compact {
         if params.rounded_bytes > sizes.total_bytes {
             return Err(DeviceError::OutOfMemory.into());
         }
+        // Joining would take such a block apart, and nothing promises that it can be made again.
+        let needs_ends = |&hit: &BlockId| split_pages::needs_ends(heap, hit, params.rounded_bytes);
+        if let Some(hit) = self.find_free(heap, params, params.pool).filter(needs_ends) {
+            return Ok(hit);
+        }
         self.split_pages.join_free(heap, &mut self.aliases);
         self.unmap_surplus(heap, driver, params)?;
         let page_bytes = self.page_bytes(heap, sizes, params.class);
@@ -258,11 +263,10 @@ impl Compact {
         driver: &Driver,
         params: &AllocParams,
     ) -> DeviceResult {
-        if !self.aliases.has_surplus(heap) {
-            return Ok(());
-        }
         if driver.may_wait() && self.aliases.is_full(heap) {
             self.progress.wait_for_device(heap, driver)?;
+        } else if !self.aliases.is_search_due(heap) {
+            return Ok(());
         }
         self.unmap_finished(heap, driver, params.stream);
         growth::make_room(heap, driver, true)

@@ -73,7 +73,7 @@ impl Plan {
     ) -> Result<Option<BlockId>, GrowError> {
         let new_bytes = self.bytes_where(|step| step.from.is_none());
         if new_bytes > 0 {
-            check_limit(heap, new_bytes)?;
+            check_limit(heap, driver, new_bytes)?;
             // With other streams' pages idle, a full device is the usual case and not an OOM. Asking
             // is quicker than making pages until the driver refuses, and releasing them again.
             let is_full =

@@ -52,6 +52,15 @@ impl Ends {
     }
 }
 
+/// Whether a free block would hold fewer than `size_bytes` once the pages at its ends are joined.
+pub fn needs_ends(heap: &Heap, id: BlockId, size_bytes: u64) -> bool {
+    let block = &heap.blocks[id];
+    let absent = [block.lower, block.higher].map(|side| heap.blocks.in_state(side, State::Absent));
+    let lost =
+        absent.into_iter().flatten().map(|it| heap.range_of(it).1 - heap.blocks[it].size_bytes);
+    block.size_bytes.saturating_sub(lost.sum()) < size_bytes
+}
+
 impl SplitPages {
     pub fn count(&self) -> usize {
         self.0.len()

@@ -40,7 +40,7 @@ impl DriverPool {
         params: &AllocParams,
     ) -> Result<BlockId, GrowError> {
         let size_bytes = params.rounded_bytes;
-        growth::check_limit(heap, size_bytes)?;
+        growth::check_limit(heap, driver, size_bytes)?;
         let pools = driver.stream_ordered_pools()?;
         let pool = match self.handle {
             Some(pool) => pool,

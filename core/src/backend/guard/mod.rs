@@ -51,7 +51,7 @@ impl Guard {
     ) -> Result<BlockId, GrowError> {
         let page_bytes = self.sizes.get(driver)?.granularity_bytes;
         let mapped_bytes = params.rounded_bytes.next_multiple_of(page_bytes);
-        growth::check_limit(heap, mapped_bytes)?;
+        growth::check_limit(heap, driver, mapped_bytes)?;
         let range_bytes =
             mapped_bytes + mapped_bytes.min(LARGEST_GUARD_BYTES).next_multiple_of(page_bytes);
         let mut undo = Vec::new();

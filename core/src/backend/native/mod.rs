@@ -68,10 +68,11 @@ impl Policy for Native {
         growth::make_room(heap, driver, expands)?;
         // Like PyTorch, test the size of a plain segment even when pages will be mapped instead.
         let segment_bytes = heap.settings.segment_bytes(params.rounded_bytes);
-        let attempt = growth::check_limit(heap, segment_bytes).and_then(|()| match expands {
-            true => Ok(expandable::grow(heap, driver, params)?),
-            false => Ok(heap.add_plain_segment(driver, params, segment_bytes)?),
-        });
+        let attempt =
+            growth::check_limit(heap, driver, segment_bytes).and_then(|()| match expands {
+                true => Ok(expandable::grow(heap, driver, params)?),
+                false => Ok(heap.add_plain_segment(driver, params, segment_bytes)?),
+            });
         growth::outcome(attempt, segment_bytes)
     }
 
@@ -117,9 +118,10 @@ pub fn steps_as_pytorch<B: Policy>() -> [Retry<B>; 5] {
         },
         |backend, Miss { heap, driver, params, .. }| {
             driver.allow_waits();
+            let has_queued = heap.release_queue.memory_bytes() > 0;
             let is_enough = release::release_oversize(backend, heap, driver, params)?;
             heap.try_flush_release_queue(driver);
-            Ok(if is_enough { Next::Grow } else { Next::Skip })
+            Ok(if is_enough || has_queued { Next::Grow } else { Next::Skip })
         },
         |backend, Miss { heap, driver, flushed, .. }| {
             if heap.acts_as_capturing() {
