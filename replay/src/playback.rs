@@ -87,7 +87,10 @@ impl Player<'_> {
         for entry in entries {
             let answer = match entry.step {
                 Step::SetExpandable(_) if self.playback.keeps_settings => continue,
-                Step::Allocate { .. } => self.answer_at(entry.event),
+                Step::Allocate { .. } => {
+                    self.forget_guarded_addresses()?;
+                    self.answer_at(entry.event)
+                }
                 _ => DriverAnswer::default(),
             };
             self.simulation.run_with(&entry.step, answer)?;
@@ -95,6 +98,17 @@ impl Player<'_> {
         self.computed.clear();
         self.simulation.allocator.drain_history(DEVICE, &mut self.computed)?;
         Ok(&self.computed)
+    }
+
+    /// Guard mode keeps freed addresses until an `empty_cache`, which leaves no event, and the driver
+    /// may then give them out again. With no free pending, that call changes nothing else.
+    fn forget_guarded_addresses(&self) -> Result<()> {
+        let allocator = &self.simulation.allocator;
+        let is_settled = |stats: Stats| stats.active.all.current == stats.allocation.all.current;
+        if self.playback.settings.guards_blocks() && is_settled(allocator.stats(DEVICE)?) {
+            allocator.empty_cache()?;
+        }
+        Ok(())
     }
 
     fn answer_at(&mut self, request: usize) -> DriverAnswer {

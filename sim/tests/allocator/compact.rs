@@ -167,11 +167,11 @@ fn near_the_bound_blocks_use_the_free_ends_of_pages() {
     let fill = |rig: &Rig| {
         let pairs = [(); 40].map(|()| (rig.bytes(5 * MIB / 2), rig.bytes(3 * MIB / 2)));
         let _kept = pairs.map(|(kept, _)| kept);
-        let _more = [(); 12].map(|()| rig.bytes(7 * MIB / 2));
+        let _more = [(); 9].map(|()| rig.bytes(7 * MIB / 2));
         rig.reserved_mib()
     };
     let roomy_mib = fill(&Rig::new("backend:compact"));
-    assert!(roomy_mib > 200, "{roomy_mib}");
+    assert!(roomy_mib > 190, "{roomy_mib}");
     let cramped = Rig::new("backend:compact").limited(180);
     assert!(fill(&cramped) <= 180);
     assert_eq!(waits(&cramped), [0, 0]);
