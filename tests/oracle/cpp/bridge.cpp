@@ -7,6 +7,7 @@
 
 #include <bit>
 #include <map>
+#include <thread>
 
 #include "host.h"
 #if TORCH_MINOR >= 11
@@ -204,12 +205,23 @@ EXPORT(segments) {
   }
 }
 
-// The benchmark's loop: the address and count of its (slot, size) steps, and its slots' address.
+// The benchmark's loop: the address and count of its (slot, size) steps, its slots' address,
+// and the number of pools.
 EXPORT(churn) {
   auto* slots = (void**)in[2];
   for (auto *step = (const uint64_t*)in[0], *end = step + 2 * in[1]; step != end; step += 2) {
     void*& slot = slots[step[0]];
     if (slot) cache::raw_delete(slot);
-    slot = step[1] ? cache::raw_alloc(step[1]) : nullptr;
+    if (!step[1] || !in[3]) {
+      slot = step[1] ? cache::raw_alloc(step[1]) : nullptr;
+      continue;
+    }
+    const auto id = pool(step[0] % in[3] + 1);
+    cache::beginAllocateToPool(0, id, [thread = std::this_thread::get_id()](auto) {
+      return thread == std::this_thread::get_id();
+    });
+    slot = cache::raw_alloc(step[1]);
+    cache::endAllocateToPool(0, id);
+    cache::releasePool(0, id);
   }
 }

@@ -43,7 +43,7 @@ struct Arguments {
     /// Run PyTorch by itself, under the simulator's faults and checker
     #[arg(long, conflicts_with_all = ["operations", "bench"])]
     faults: bool,
-    /// Time both allocators
+    /// Time PyTorch, `native` and `compact`
     #[arg(long, conflicts_with_all = ["seed", "operations", "runs"])]
     bench: bool,
     /// Print JSON

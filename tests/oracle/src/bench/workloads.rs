@@ -16,6 +16,8 @@ pub type Step = [u64; 2];
 /// One thread's work. No step names a slot past `slot_count`.
 pub struct Workload {
     pub slot_count: usize,
+    /// Private pools, which take the slots in turn. Each request opens its pool's scope.
+    pub pool_count: u64,
     /// Runs once, before any round.
     pub fill: Vec<Step>,
     pub round: Vec<Step>,
@@ -29,14 +31,20 @@ impl Workload {
         let fill =
             (0..live.into()).zip(&mut steps).map(|(slot, (_, bytes))| [slot, bytes]).collect();
         let round = steps.take(STEPS).map(|(slot, bytes)| [slot as u64, bytes]).collect();
-        Self { slot_count: live as usize, fill, round }
+        Self { slot_count: live as usize, pool_count: 0, fill, round }
+    }
+
+    /// The warm-cache workload, with its blocks spread over private pools.
+    pub fn pooled(live: u32, pool_count: u64) -> Self {
+        Self { pool_count, ..Self::random(live, 0) }
     }
 
     /// Stirs `live` blocks once, then replaces only `busy` of them. The free lists are as long as in
     /// [`Self::random`], but most of what a step touches stays in the processor's cache.
     pub fn local(live: u32, busy: u32) -> Self {
-        let Self { slot_count, fill, round } = Self::random(live, 0);
-        Self { slot_count, fill: [fill, round].concat(), round: Self::random(busy, 0).round }
+        let Self { slot_count, pool_count, fill, round } = Self::random(live, 0);
+        let fill = [fill, round].concat();
+        Self { slot_count, pool_count, fill, round: Self::random(busy, 0).round }
     }
 
     /// A recording's requests and frees, on one stream, several times over.
@@ -59,7 +67,7 @@ impl Workload {
         }
         let slot_count = slots.len() + vacant.len();
         steps.extend((0..slot_count as u64).map(|slot| [slot, 0]));
-        Ok(Self { slot_count, fill: Vec::new(), round: steps.repeat(REPEATS) })
+        Ok(Self { slot_count, pool_count: 0, fill: Vec::new(), round: steps.repeat(REPEATS) })
     }
 
     pub fn pairs_per_round(&self) -> usize {

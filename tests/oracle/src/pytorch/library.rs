@@ -135,11 +135,18 @@ impl Library {
     }
 
     /// For each `[slot, size]`, frees the slot's block and allocates another unless the size is 0.
+    /// With pools, it does so in a scope of pool `slot % pool_count + 1`.
     ///
     /// # Safety
     /// Every step's slot must be an index into `slots`.
-    pub unsafe fn churn(&self, steps: &[[u64; 2]], slots: &mut [u64]) -> Result<(), Thrown> {
-        let arguments = [steps.as_ptr() as u64, steps.len() as u64, slots.as_mut_ptr() as u64];
+    pub unsafe fn churn(
+        &self,
+        steps: &[[u64; 2]],
+        slots: &mut [u64],
+        pool_count: u64,
+    ) -> Result<(), Thrown> {
+        let arguments =
+            [steps.as_ptr() as u64, steps.len() as u64, slots.as_mut_ptr() as u64, pool_count];
         self.call(Function::Churn, &arguments).map(drop)
     }
 }
