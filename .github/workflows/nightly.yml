@@ -103,7 +103,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        torch: ["2.6", "2.11"]
+        torch: ["2.6", "2.11", "2.16"]
     steps:
       - uses: actions/checkout@v4
         with:

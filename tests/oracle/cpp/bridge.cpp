@@ -13,6 +13,12 @@
 #if TORCH_MINOR >= 11
 #include "source.h"
 #endif
+#if TORCH_MINOR >= 12
+#include <c10/cuda/PeerToPeerAccess.h>
+#endif
+#if TORCH_MINOR >= 16
+#include <c10/cuda/CUDAGraphMemory.h>
+#endif
 
 namespace c10::cuda::_internal {
 void setHasPrimaryContext(bool (*)(DeviceIndex));
@@ -74,6 +80,9 @@ EXPORT(start) {
   oracle_host = (decltype(oracle_host))in[0];
   c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex) { return true; });
   cache::init(static_cast<int>(in[1]));
+#if TORCH_MINOR >= 12
+  c10::cuda::detail::init_p2p_access_cache(in[1]);
+#endif
 }
 
 EXPORT(watch) {
@@ -136,7 +145,36 @@ EXPORT(begin_scope) {
   });
 }
 
-EXPORT(end_scope) { cache::endAllocateToPool(device(in[0]), pool(in[1])); }
+// Device and pool, then whether the pool's deferred frees are to stay deferred. From 2.12 they
+// are settled here if blocks may be reused in a capture.
+EXPORT(end_scope) {
+#if TORCH_MINOR >= 12
+  auto& config = cache::CUDAAllocatorConfig::instance();
+  if (in[2] && config.graph_capture_record_stream_reuse()) {
+    config.parseArgs("graph_capture_record_stream_reuse:False");
+    cache::endAllocateToPool(device(in[0]), pool(in[1]));
+    return config.parseArgs("graph_capture_record_stream_reuse:True");
+  }
+#endif
+  cache::endAllocateToPool(device(in[0]), pool(in[1]));
+}
+
+// Device and capture, then whether it begins or ends.
+EXPORT(mark_capture) {
+#if TORCH_MINOR >= 16
+  if (in[2]) return c10::cuda::CUDAGraphMemory::markCaptureBegin(device(in[0]), {.capture_id = in[1]});
+  c10::cuda::CUDAGraphMemory::markCaptureEnd(device(in[0]), in[1]);
+#elif TORCH_MINOR >= 13
+  (in[2] ? cache::markCaptureBegin : cache::markCaptureEnd)(device(in[0]));
+#endif
+}
+
+// A device, and the stream that becomes this thread's current one there.
+EXPORT(set_stream) {
+  const auto on = device(in[0]);
+  c10::cuda::setCurrentCUDAStream(in[1] ? c10::cuda::getStreamFromExternal((cudaStream_t)in[1], on)
+                                        : c10::cuda::getDefaultCUDAStream(on));
+}
 
 EXPORT(release_pool) { cache::releasePool(device(in[0]), pool(in[1])); }
 
@@ -185,6 +223,20 @@ EXPORT(stats) {
   add(s.oversize_segments);
   append(out, s.num_alloc_retries, s.num_ooms, s.num_sync_all_streams, s.num_device_alloc,
          s.num_device_free, s.max_split_size);
+}
+
+// The statistics that 2.11 lacks: the rejections, then each private pool and its twelve numbers.
+EXPORT(later_stats) {
+#if TORCH_MINOR >= 12
+  const auto s = cache::getDeviceStats(device(in[0]));
+  append(out, s.num_oom_rejections);
+#endif
+#if TORCH_MINOR >= 13
+  for (const auto& [id, family] : s.reserved_bytes_by_private_pools) {
+    append(out, id.second);
+    for (const auto& c : family) append(out, c.current, c.peak, c.allocated, c.freed);
+  }
+#endif
 }
 
 EXPORT(allocated_bytes) {

@@ -141,6 +141,9 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 CUresult cuGetErrorString(CUresult error, const char** text) {
   return *text = cudaGetErrorString(static_cast<cudaError_t>(error)), CUDA_SUCCESS;
 }
+// From 2.14 PyTorch adds the driver's log to its errors. This one logs nothing.
+CUresult cuLogsRegisterCallback(CUlogsCallback, void*, CUlogsCallbackHandle*) { return CUDA_SUCCESS; }
+CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle) { return CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int index) { return *device = index, CUDA_SUCCESS; }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) {
   return *value = 0, CUDA_SUCCESS;
@@ -185,6 +188,7 @@ int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* count, void*) { return
   extern "C" void absent_##name() __asm__(#name); \
   void absent_##name() { not_simulated(); }
 ABSENT(cuMemExportToShareableHandle)
+ABSENT(cuMemGetAddressRange)
 ABSENT(cuMemGetAllocationGranularity)
 ABSENT(cuMemImportFromShareableHandle)
 ABSENT(cuMemsetD32Async)

@@ -1,4 +1,4 @@
-// A pool's custom allocator, which wraps the device's. PyTorch calls two methods, and demands all.
+// A pool's custom allocator, which wraps the device's. PyTorch calls three methods, and demands all.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -11,6 +11,9 @@ struct Source final : CUDAAllocator {
   void* raw_alloc(size_t size_bytes) override {
     return (void*)ask(Query::Allocate, size_bytes).first;
   }
+  void* raw_alloc_with_stream(size_t size_bytes, cudaStream_t) override {
+    return raw_alloc(size_bytes);
+  }
   void raw_delete(void* address) override { ask(Query::Free, address); }
 
 #define UNUSED override { std::abort(); }
@@ -21,7 +24,6 @@ struct Source final : CUDAAllocator {
   DeviceStats getDeviceStats(DeviceIndex) UNUSED
   void resetAccumulatedStats(DeviceIndex) UNUSED
   void resetPeakStats(DeviceIndex) UNUSED
-  void* raw_alloc_with_stream(size_t, cudaStream_t) UNUSED
   void init(int) UNUSED
   double getMemoryFraction(DeviceIndex) UNUSED
   void setMemoryFraction(double, DeviceIndex) UNUSED
@@ -46,6 +48,9 @@ struct Source final : CUDAAllocator {
   std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex, MempoolId_t) UNUSED
   CheckpointDelta setCheckpointPoolState(DeviceIndex, std::shared_ptr<AllocatorState>) UNUSED
   std::string name() UNUSED
+#if TORCH_MINOR >= 12
+  void attachOomRejectionObserver(OomRejectionObserver) UNUSED
+#endif
 #undef UNUSED
 };
 

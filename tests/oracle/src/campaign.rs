@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
+use vramsim_core::TorchVersion;
 use vramsim_sim::scenario::Scenario;
 use vramsim_sim::simulate::shrink_while;
 
@@ -44,7 +45,27 @@ pub struct Summary {
     pub skipped: Vec<PathBuf>,
     /// The files on which PyTorch failed as they say it does.
     pub confirmed_faults: Vec<String>,
+    /// The files on which it passed, as they say that this release does.
+    pub mended_faults: Vec<String>,
     pub findings: BTreeMap<String, Finding>,
+}
+
+/// A line `# PyTorch 2.11 to 2.12: TEXT` or `# PyTorch 2.11 and later: TEXT`.
+struct Claim<'a> {
+    first: TorchVersion,
+    last: Option<TorchVersion>,
+    fault: &'a str,
+}
+
+impl<'a> Claim<'a> {
+    fn of_line(line: &'a str) -> Option<Self> {
+        let (releases, fault) = line.strip_prefix("# PyTorch ")?.split_once(": ")?;
+        let (first, last) = match releases.split_once(" to ") {
+            Some((first, last)) => (first, Some(last.parse().ok()?)),
+            None => (releases.strip_suffix(" and later")?, None),
+        };
+        Some(Self { first: first.parse().ok()?, last, fault: fault.trim() })
+    }
 }
 
 pub struct Campaign<'a> {
@@ -72,26 +93,35 @@ impl Campaign<'_> {
         }
         let scenario = programs::for_pytorch(scenario, self.release);
         let text = String::from_utf8_lossy(&bytes);
-        let claim = format!("# PyTorch {}: ", self.release.version);
-        if self.mode == Mode::Compare && text.contains("\n# PyTorch 2.") {
-            let Some(fault) = text.lines().find_map(|line| line.strip_prefix(&claim)) else {
+        let claim = text.lines().find_map(Claim::of_line).filter(|_| self.mode == Mode::Compare);
+        if let Some(Claim { first, last, fault }) = claim {
+            if self.release.version < first {
                 self.summary.skipped.push(path.to_owned());
                 return Ok(());
-            };
-            return self.confirm(&scenario, fault.trim(), name()).with_context(name);
+            }
+            let fault = last.is_none_or(|last| self.release.version <= last).then_some(fault);
+            return self.confirm(&scenario, fault, name()).with_context(name);
         }
         self.run(scenario, name()).with_context(name)
     }
 
-    /// Checks a file's claim that PyTorch, by itself, fails with this text.
-    fn confirm(&mut self, scenario: &Scenario, fault: &str, origin: String) -> Result<()> {
-        let found = self.attempt(scenario, Mode::Faults)?.1;
-        let detail = found.map_or("it has no fault".to_owned(), |found| found.detail);
-        if detail.contains(fault) {
-            self.summary.confirmed_faults.push(origin);
-        } else {
-            let finding = Finding { origin, runs: 1, detail, scenario: scenario.to_string() };
-            self.summary.findings.insert(format!("PyTorch should fail with: {fault}"), finding);
+    /// Checks a file's claim that PyTorch, by itself, fails with this text, or else no longer fails.
+    fn confirm(&mut self, scenario: &Scenario, fault: Option<&str>, origin: String) -> Result<()> {
+        let found = self.attempt(scenario, Mode::Faults)?.1.map(|found| found.detail);
+        match (fault, &found) {
+            (None, None) => self.summary.mended_faults.push(origin),
+            (Some(fault), Some(detail)) if detail.contains(fault) => {
+                self.summary.confirmed_faults.push(origin);
+            }
+            _ => {
+                let kind = match fault {
+                    Some(fault) => format!("PyTorch should fail {origin} with: {fault}"),
+                    None => format!("PyTorch should pass {origin}"),
+                };
+                let detail = found.unwrap_or_else(|| "it has no fault".to_owned());
+                let finding = Finding { origin, runs: 1, detail, scenario: scenario.to_string() };
+                self.summary.findings.insert(kind, finding);
+            }
         }
         Ok(())
     }

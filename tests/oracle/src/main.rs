@@ -37,7 +37,7 @@ struct Arguments {
     /// Stop after this many seeds [default: no end, or 200 with --faults]
     #[arg(long, value_name = "N")]
     runs: Option<u64>,
-    /// The PyTorch release, from 2.6 to 2.11
+    /// The PyTorch release, from 2.6 to 2.16
     #[arg(long, value_name = "VERSION", default_value_t = TorchVersion::DEFAULT)]
     torch: TorchVersion,
     /// Run PyTorch by itself, under the simulator's faults and checker
@@ -65,8 +65,8 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<bool> {
-    let known = TorchVersion::new(2, 6)..=TorchVersion::new(2, 11);
-    ensure!(known.contains(&arguments.torch), "the bridge is written for PyTorch 2.6 to 2.11");
+    let known = TorchVersion::new(2, 6)..=TorchVersion::new(2, 16);
+    ensure!(known.contains(&arguments.torch), "the bridge is written for PyTorch 2.6 to 2.16");
     let cache = std::env::var_os("ORACLE_CACHE").context("start it through tests/oracle/run")?;
     let release = Release::prepare(arguments.torch, Path::new(&cache))?;
     if arguments.bench {
@@ -78,8 +78,9 @@ fn run(arguments: &Arguments) -> Result<bool> {
     if arguments.scenarios.is_empty() {
         run_seeds(&mut campaign, arguments)?;
     }
-    let Summary { tally, confirmed_faults, findings, .. } = &campaign.summary;
-    let has_run = tally.runs > 0 || !confirmed_faults.is_empty() || !findings.is_empty();
+    let Summary { tally, confirmed_faults, mended_faults, findings, .. } = &campaign.summary;
+    let claims = confirmed_faults.len() + mended_faults.len();
+    let has_run = tally.runs > 0 || claims > 0 || !findings.is_empty();
     ensure!(has_run, "there was nothing that this release can run");
     if arguments.json {
         println!("{}", serde_json::to_string_pretty(&campaign.summary)?);

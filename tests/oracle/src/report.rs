@@ -5,7 +5,7 @@ use crate::differential::Counts;
 use crate::pytorch::Release;
 
 pub fn print(summary: &Summary, release: &Release, mode: Mode) {
-    let Summary { tally, skipped, confirmed_faults, findings } = summary;
+    let Summary { tally, skipped, confirmed_faults, mended_faults, findings } = summary;
     for (kind, Finding { origin, runs, detail, scenario }) in findings {
         println!("== {kind} (runs: {runs}; first: {origin})\n{detail}\n\n{scenario}");
     }
@@ -17,6 +17,9 @@ pub fn print(summary: &Summary, release: &Release, mode: Mode) {
     }
     if !confirmed_faults.is_empty() {
         println!("Files on which PyTorch by itself fails as they say: {}.", confirmed_faults.len());
+    }
+    if !mended_faults.is_empty() {
+        println!("Files whose fault this release has mended: {}.", mended_faults.len());
     }
     let (version, runs, kinds) = (release.version, tally.runs, findings.len());
     if mode == Mode::Faults {

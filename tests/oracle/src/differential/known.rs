@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use vramsim_core::{Action, Allocator, DeviceId, PoolId, Settings, TorchVersion};
+use vramsim_core::{Action, Allocator, BlockState, DeviceId, PoolId, Settings, TorchVersion};
 use vramsim_sim::Watched;
 use vramsim_sim::subject::Command;
 
@@ -23,6 +23,8 @@ pub struct Known {
     /// The last string that both accepted.
     pub settings: String,
     pub had_spare_range: bool,
+    /// Whether PyTorch has freed or restored blocks in another order than ours.
+    pub had_other_order: bool,
     /// PyTorch's count of each private pool's driver allocations.
     driver_counts: BTreeMap<(DeviceId, PoolId), i64>,
     graph_pools: BTreeSet<PoolId>,
@@ -80,6 +82,38 @@ impl Known {
         Ok(())
     }
 
+    /// PyTorch borrows inside a scope of the lender's, and from 2.12 the end of that scope settles
+    /// the lender's deferred frees. It may only record their events, which would show much later.
+    pub fn foresee_borrowing(
+        &self,
+        allocator: &Allocator<Watched>,
+        theirs: &Torch,
+        events: &[Trace],
+        pools: &[PoolId],
+    ) -> Result<(), &'static str> {
+        let was_refused = |&(event, pool): &(&Trace, &PoolId)| {
+            event.action == Action::Oom
+                || is_release(event)
+                || (event.action == Action::Alloc
+                    && self.lenders.contains(pool)
+                    && theirs.open_pools(event.device).all(|open| open != *pool))
+        };
+        let has_pending = |device| {
+            let segments = allocator.segments(device).unwrap_or_default();
+            let lent = segments.iter().filter(|segment| self.lenders.contains(&segment.pool));
+            lent.flat_map(|it| &it.blocks).any(|block| block.state == BlockState::PendingFree)
+        };
+        let settles = self.version >= TorchVersion::new(2, 12)
+            && theirs.seems_to_capture()
+            && allocator.settings().is_ok_and(|settings| settings.reuse_during_capture());
+        match events.iter().zip(pools).find(was_refused) {
+            Some((event, _)) if settles && has_pending(event.device) => {
+                Err("after PyTorch settled a lender's deferred frees while it borrowed")
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Learns from a command that both carried out alike.
     pub fn note(
         &mut self,
@@ -120,7 +154,7 @@ impl Known {
         {
             return Some(reason);
         }
-        let (_, Some(first)) = exchange.first_different_events() else { return None };
+        let (our_first, Some(first)) = exchange.first_different_events() else { return None };
         let segments = allocator.segments(first.device).ok()?;
         let home = |event: &Trace| {
             segments.iter().find(|s| (s.address..s.address + s.size_bytes).contains(&event.address))
@@ -144,6 +178,19 @@ impl Known {
                     .iter()
                     .any(may_seem_captured)
         };
+        // In 2.12 the order in which blocks were made and merged decides later ties.
+        let completions = |events: &[Trace]| {
+            events
+                .iter()
+                .filter(|it| it.action == Action::FreeCompleted)
+                .copied()
+                .collect::<Vec<_>>()
+        };
+        let is_hashed_tie = self.version == TorchVersion::new(2, 12)
+            && our_first.is_some_and(|&ours| Trace { address: first.address, ..ours } == *first)
+            && (first.action == Action::Alloc || is_release(first))
+            && (self.had_other_order
+                || completions(&exchange.our_events) != completions(&exchange.their_events));
         let tried_pages = |event: &Trace| matches!(event.action, Action::SegmentMap | Action::Oom);
         let trims = may_trim && first.action == Action::SegmentFree;
         let cases = [
@@ -165,6 +212,7 @@ impl Known {
                 exchange.their_events.iter().any(completes_early),
                 "after PyTorch took real work on a block for captured work",
             ),
+            (is_hashed_tie, "after PyTorch broke a tie by an earlier hash order"),
             (
                 self.had_spare_range
                     && settings.expandable_segments()
@@ -196,6 +244,11 @@ impl Known {
                 is_old,
                 "curr_block->next == nullptr",
                 "after PyTorch failed to restore a grown segment",
+            ),
+            (
+                self.settings.contains("expandable_segments_reserve"),
+                "Invalid expandable segment structure",
+                "after PyTorch failed to restore a range that is mapped to its end",
             ),
             // CUDA's answer to freeing the middle of a segment.
             (may_trim, "simulated error 1.", SPLIT_BLOCK_RELEASED),

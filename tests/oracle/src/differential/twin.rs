@@ -1,8 +1,9 @@
 //! Gives each command to both allocators, and compares what they do.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use vramsim_core::{Allocator, DeviceId, Error, Result, Settings, SettingsError};
+use vramsim_core::{Allocator, DeviceId, Error, Result, SegmentInfo, Settings, SettingsError};
 use vramsim_sim::Watched;
 use vramsim_sim::subject::{Command, Handles, Reply, Subject};
 
@@ -133,10 +134,10 @@ impl Twin {
         our_answer
     }
 
-    /// PyTorch asserts if a pool is emptied while a scope is open, so then neither side does it.
+    /// PyTorch asserts if a pool is emptied in what it takes for a capture, so then neither side does it.
     fn call_ours(&mut self, command: &Command) -> Result<Reply> {
         if let Command::DropPool { pool: holder } | Command::Leave { scope: holder } = *command
-            && self.theirs.has_scope_besides(holder)
+            && self.theirs.seems_to_capture_besides(holder)
             && let Some(pool) = self.theirs.pool_of(holder)
             && let Some(allocator) = self.ours.allocator().cloned()
         {
@@ -182,6 +183,11 @@ impl Twin {
             }
         }
         self.known.foresee(&allocator, &our_events, &our_pools).map_err(Parting::Known)?;
+        if matches!(command, Command::Allocate { .. }) {
+            let foreseen =
+                self.known.foresee_borrowing(&allocator, &self.theirs, &our_events, &our_pools);
+            foreseen.map_err(Parting::Known)?;
+        }
         let their_answer = early.unwrap_or_else(|| self.theirs.call(command));
         let their_events = self.theirs.drain_events()?;
         let exchange =
@@ -195,21 +201,35 @@ impl Twin {
             let reason = self.known.explain(&exchange, &self.theirs, &allocator);
             reason.map_or(Parting::Unexplained(difference), Parting::Known)
         })?;
+        self.known.had_other_order |= is_reordered;
         self.known.note(&exchange, &self.theirs, &allocator);
         let retries = self.compare_statistics(&allocator, &exchange, is_reordered)?;
         if self.tally.compared.is_multiple_of(OPERATIONS_PER_LISTING)
             || matches!(command, Command::EmptyCache | Command::Restore { .. })
         {
             let ours = allocator.devices().map(|device| allocator.segments(device));
-            compare_segments(
-                &ours.collect::<Result<Vec<_>>>()?.concat(),
-                &self.theirs.segments()?,
-            )?;
+            let ours = ours.collect::<Result<Vec<_>>>()?.concat();
+            compare_segments(&ours, &self.theirs.segments()?)?;
+            allocator.devices().try_for_each(|device| self.compare_pool_sizes(device, &ours))?;
         }
         self.tally.allowances.add_if("events in hash order", is_reordered);
         let has_flushed = retries > std::mem::replace(&mut self.retries, retries);
         self.tally.count(&exchange, has_flushed, &self.theirs, &allocator);
         Ok(())
+    }
+
+    /// Holds the private pools' sizes, which PyTorch counts from 2.13, to our segments.
+    fn compare_pool_sizes(&self, device: DeviceId, ours: &[SegmentInfo]) -> Result<(), Parting> {
+        let Some(theirs) = self.theirs.pool_sizes(device)? else { return Ok(()) };
+        let mut sizes = BTreeMap::new();
+        for segment in ours.iter().filter(|it| it.device == device && it.pool.is_private()) {
+            *sizes.entry(segment.pool).or_default() += segment.size_bytes;
+        }
+        if sizes == theirs {
+            return Ok(());
+        }
+        let [ours, theirs] = [sizes, theirs].map(|sizes| format!("{sizes:?}"));
+        Err(Difference::new("reserved_bytes_by_private_pools", ours, theirs).into())
     }
 
     /// Returns the sum of the devices' flushes.

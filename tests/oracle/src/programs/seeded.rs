@@ -17,16 +17,18 @@ use crate::pytorch::Release;
 const OWN_BLOCK: BlockName = BlockName(1000);
 const SIDE_STREAM: StreamName = StreamName(1000);
 
-/// Every setting that affects device memory, and one that must not. No run changes the first,
-/// and only wild ones the second.
-const SETTINGS: [(&str, &[&str]); 8] = [
+/// Every setting that affects device memory, and one that must not. No run changes the first two,
+/// and only wild ones the third.
+const SETTINGS: [(&str, &[&str]); 10] = [
     ("large_segment_size_mb", &["12", "16", "20", "32"]),
+    ("expandable_segments_reserve", &["0.25", "0.5", "1.0", "4"]),
     ("max_split_size_mb", &["20", "21", "32", "64", "100"]),
     ("expandable_segments", &["True", "True", "False"]),
     ("max_non_split_rounding_mb", &["20", "40", "512"]),
     ("garbage_collection_threshold", &["0.05", "0.2", "0.5", "0.9"]),
     ("roundup_power2_divisions", &["1", "2", "4", "64", "[4:8,32:2,>:1]", "[1:16,16:4]", "[>:8]"]),
     ("graph_capture_record_stream_reuse", &["True", "True", "False"]),
+    ("throw_on_cudamalloc_oom", &["True", "False"]),
     ("release_lock_on_cudamalloc", &["True", "False"]),
 ];
 
@@ -83,9 +85,9 @@ pub fn of_seed(seed: u64, release: &Release) -> Scenario {
         forked: None,
         ops,
     };
-    fitter.kept = fitter.settings(&SETTINGS[..1]);
+    fitter.kept = fitter.settings(&SETTINGS[..2]);
     if !is_wild {
-        fitter.kept = fitter.settings(&SETTINGS[1..2]);
+        fitter.kept = fitter.settings(&SETTINGS[2..3]);
     }
     setup.settings = fitter.settings(&SETTINGS[fitter.first_changeable()..]).join(",");
     if let Some(fraction) =
@@ -108,7 +110,7 @@ impl Fitter<'_> {
     }
 
     fn first_changeable(&self) -> usize {
-        if self.is_wild { 1 } else { 2 }
+        if self.is_wild { 2 } else { 3 }
     }
 
     /// The kept settings, and each of `choices` with some chance if the release accepts it.

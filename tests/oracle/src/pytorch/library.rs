@@ -62,6 +62,7 @@ functions! {
     EndScope "end_scope" ReleasePool "release_pool" Empty "empty" SetFraction "set_fraction"
     SetSettings "set_settings" Checkpoint "checkpoint" Restore "restore" Stats "stats"
     AllocatedBytes "allocated_bytes" ResetStats "reset_stats" Segments "segments" Churn "churn"
+    MarkCapture "mark_capture" SetStream "set_stream" LaterStats "later_stats"
 }
 
 #[repr(C)]

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use vramsim_core::device::CurrentDevice;
-use vramsim_core::{DeviceId, DeviceStream, PoolId, Route};
+use vramsim_core::{DeviceId, DeviceStream, PoolId, Route, Stream};
 use vramsim_sim::subject::{Command, Key, Reply};
 
-use super::runtime::{HIDES_CAPTURES, route_words};
+use super::runtime::{CAPTURED_STREAM, FEIGNS_CAPTURES, HIDES_CAPTURES, route_words};
 use super::subject::{Answered, DONE};
 use super::{Function, Manner, Thrown, Torch};
 
@@ -16,6 +16,8 @@ struct Scope {
     device: DeviceId,
     pool: PoolId,
     route: Route,
+    /// Where its capture began, if it is a capture's.
+    origin: Option<Stream>,
 }
 
 #[derive(Default)]
@@ -56,8 +58,50 @@ impl Torch {
         !self.pools.scopes.is_empty()
     }
 
-    pub fn has_scope_besides(&self, holder: Key) -> bool {
-        self.pools.scopes.iter().any(|scope| scope.key != holder)
+    /// Whether PyTorch puts frees off, as it does in a capture and before 2.13 in any scope.
+    pub fn seems_to_capture(&self) -> bool {
+        if self.knows_captures { self.is_capturing() } else { self.has_scope() }
+    }
+
+    /// Whether PyTorch takes another holder's scope for a capture, and so cannot empty a pool.
+    pub fn seems_to_capture_besides(&self, holder: Key) -> bool {
+        let mut others = self.pools.scopes.iter().filter(|scope| scope.key != holder);
+        others.any(|scope| scope.origin.is_some() || !self.knows_captures)
+    }
+
+    /// Sets the current streams as Python would: a request's own, or else that of an open capture.
+    /// With care, PyTorch sees a capture from every stream, as it did before 2.13.
+    pub(super) fn choose_streams(&mut self, command: &Command) -> Result<(), Thrown> {
+        let is_careful = self.manner == Manner::Careful;
+        let asked = match command {
+            Command::Allocate { request, .. } => Some(request.stream),
+            _ => None,
+        };
+        FEIGNS_CAPTURES.set(false);
+        for device in (0..self.total_bytes.len() as u32).map(DeviceId) {
+            let scopes = self.pools.scopes.iter().filter(|scope| scope.device == device);
+            let origin = scopes.rev().find_map(|scope| scope.origin);
+            let stream = match (asked.filter(|asked| asked.device == device), origin) {
+                (Some(DeviceStream { stream, .. }), _) => {
+                    let feigns = is_careful && origin.is_some();
+                    FEIGNS_CAPTURES.set(feigns);
+                    let is_outside = || self.api.capture_status(stream) == Ok(None);
+                    self.detours +=
+                        u64::from(feigns && (stream == Stream::DEFAULT || is_outside()));
+                    stream
+                }
+                (None, Some(_)) if is_careful => CAPTURED_STREAM,
+                (None, origin) => origin.unwrap_or(Stream::DEFAULT),
+            };
+            self.library.call(Function::SetStream, &[device.0.into(), stream.0])?;
+        }
+        Ok(())
+    }
+
+    fn mark_capture(&self, scope: &Scope, begins: bool) -> Result<(), Thrown> {
+        let Route::Capture(capture) = scope.route else { return Ok(()) };
+        let arguments = [scope.device.0.into(), capture.0, begins.into()];
+        self.library.call(Function::MarkCapture, &arguments).map(drop)
     }
 
     pub(super) fn pool_command(&mut self, command: &Command) -> Answered {
@@ -71,7 +115,7 @@ impl Torch {
                 DONE
             }
             Command::Enter { scope, pool, device } => {
-                self.enter(scope, pool, &[device], Route::Thread(self.api.thread_id()))
+                self.enter(scope, pool, &[device], Route::Thread(self.api.thread_id()), None)
             }
             Command::EnterCapture { scope, pool, stream } => {
                 self.enter_capture(scope, pool, stream)
@@ -116,15 +160,23 @@ impl Torch {
         self.library.call(Function::BeginScope, &arguments).map(drop)
     }
 
-    fn end(&self, scope: &Scope) -> Result<(), Thrown> {
+    fn end(&self, scope: &Scope, keeps_frees: bool) -> Result<(), Thrown> {
         // PyTorch may assert that no capture outlasts the scope.
         HIDES_CAPTURES.set(self.manner == Manner::Careful);
-        let ended = self.pool_call(Function::EndScope, scope.device, scope.pool);
+        let arguments = [scope.device.0.into(), scope.pool.1, keeps_frees.into()];
+        let ended = self.library.call(Function::EndScope, &arguments).map(drop);
         HIDES_CAPTURES.set(false);
         ended
     }
 
-    fn enter(&mut self, key: Key, handle: Key, devices: &[DeviceId], route: Route) -> Answered {
+    fn enter(
+        &mut self,
+        key: Key,
+        handle: Key,
+        devices: &[DeviceId],
+        route: Route,
+        origin: Option<Stream>,
+    ) -> Answered {
         let Some(pool) = self.pool_of(handle) else { return Ok(None) };
         let is_misuse = |&device: &DeviceId| {
             !self.has(device) || self.open_pools(device).any(|open| open == pool)
@@ -133,8 +185,9 @@ impl Torch {
             return Ok(None);
         }
         for &device in devices {
-            let scope = Scope { key, device, pool, route };
+            let scope = Scope { key, device, pool, route, origin };
             self.begin(&scope)?;
+            self.mark_capture(&scope, true)?;
             self.pools.scopes.push(scope);
         }
         self.pools.holders.insert(key, pool);
@@ -147,7 +200,8 @@ impl Torch {
             return Ok(None);
         }
         let devices = self.reach(origin.device);
-        let reply = self.enter(key, handle, &devices, Route::Capture(capture))?;
+        let reply =
+            self.enter(key, handle, &devices, Route::Capture(capture), Some(origin.stream))?;
         self.pools.graphs.extend(reply.is_some().then_some((handle, devices)));
         Ok(reply)
     }
@@ -155,7 +209,10 @@ impl Torch {
     fn leave(&mut self, key: Key) -> Answered {
         let ended: Vec<_> = self.pools.scopes.extract_if(.., |scope| scope.key == key).collect();
         for scope @ Scope { device, pool, route, .. } in ended {
-            self.end(&scope)?;
+            self.mark_capture(&scope, false)?;
+            let is_captures = |open: &Scope| open.device == device && open.origin.is_some();
+            let is_in_capture = self.pools.scopes.iter().any(is_captures);
+            self.end(&scope, self.manner == Manner::Careful && is_in_capture)?;
             // A graph keeps the count until it is destroyed.
             if matches!(route, Route::Thread(_)) {
                 self.pool_call(Function::ReleasePool, device, pool)?;
@@ -182,7 +239,7 @@ impl Torch {
                 self.pool_call(Function::ReleasePool, device, pool)?;
             }
         }
-        if is_careful && self.has_scope_besides(holder) {
+        if is_careful && self.seems_to_capture_besides(holder) {
             self.detours += 1;
         } else if is_careful || graph.is_none() {
             // A `MemPool` empties its pool as it goes, and a graph does not.
@@ -191,10 +248,17 @@ impl Torch {
         DONE
     }
 
-    /// Makes a call with every scope closed, and opens them again.
+    /// Makes a call that PyTorch must not take for part of a capture.
     pub(super) fn outside_scopes(&mut self, function: Function, arguments: &[u64]) -> Answered {
+        if self.knows_captures {
+            self.detours += u64::from(self.is_capturing());
+            for device in 0..self.total_bytes.len() as u64 {
+                self.library.call(Function::SetStream, &[device, Stream::DEFAULT.0])?;
+            }
+            return self.library.call(function, arguments).and(DONE);
+        }
         self.detours += u64::from(self.has_scope());
-        self.pools.scopes.iter().try_for_each(|scope| self.end(scope))?;
+        self.pools.scopes.iter().try_for_each(|scope| self.end(scope, true))?;
         self.library.call(function, arguments)?;
         for scope in &self.pools.scopes {
             self.begin(scope)?;

@@ -1,5 +1,7 @@
 //! PyTorch's events and segments, in our types.
 
+use std::collections::BTreeMap;
+
 use vramsim_core::{
     Action, BlockInfo, BlockState, DeviceId, PoolId, SegmentInfo, SizeClass, Stream,
 };
@@ -40,6 +42,16 @@ impl Torch {
         let mut events: Vec<_> = words.as_chunks().0.iter().map(trace).collect();
         events.sort_by_key(|event| event.device);
         Ok(events)
+    }
+
+    /// The bytes that each private pool has reserved, if this release counts them.
+    pub fn pool_sizes(&self, device: DeviceId) -> Result<Option<BTreeMap<PoolId, u64>>, Thrown> {
+        if !self.counts_pools {
+            return Ok(None);
+        }
+        let words = self.library.call(Function::LaterStats, &[device.0.into()])?;
+        let pools = words[1..].as_chunks::<13>().0.iter().map(|pool| (PoolId(0, pool[0]), pool[1]));
+        Ok(Some(pools.filter(|&(_, size_bytes)| size_bytes > 0).collect()))
     }
 
     /// Every device's segments, in address order.

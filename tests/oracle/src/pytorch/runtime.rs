@@ -14,6 +14,9 @@ use vramsim_sim::SimDevice;
 /// Another name for the current device's default stream, which PyTorch does not know for it.
 pub const DEFAULT_STREAM_ALIAS: u64 = 0x10;
 
+/// A stream that always seems to be in a capture that has no work yet.
+pub const CAPTURED_STREAM: Stream = Stream(0x20);
+
 /// What PyTorch runs on.
 pub struct Machine {
     pub api: Arc<dyn DeviceApi>,
@@ -30,6 +33,8 @@ thread_local! {
     pub static HIDES_CAPTURES: Cell<bool> = const { Cell::new(false) };
     /// While set, a capture seems to be over once it is spoiled.
     pub static HIDES_SPOILED_CAPTURES: Cell<bool> = const { Cell::new(false) };
+    /// While set, every stream that is in no capture seems to be as [`CAPTURED_STREAM`] is.
+    pub static FEIGNS_CAPTURES: Cell<bool> = const { Cell::new(false) };
     static FRONTIER: RefCell<Vec<u64>> = RefCell::default();
     static PARENTS: RefCell<Vec<u64>> = RefCell::default();
 }
@@ -139,6 +144,8 @@ impl Machine {
             Query::DestroyEvent => api.destroy_event(EventHandle(a)).map(none),
             Query::SynchronizeStream => self.active()?.synchronize_stream(stream(a)).map(none),
             Query::SynchronizeDevice => self.active()?.synchronize_device().map(none),
+            Query::CaptureStatus if self.is_feigned(stream(a))? => Ok([1, CaptureId::SPOILED.0]),
+            Query::CaptureFrontier if self.is_feigned(stream(a))? => Ok([0, 0]),
             Query::CaptureStatus => self.capture_status(stream(a)),
             Query::CaptureFrontier => {
                 let nodes = api.capture_frontier(stream(a))?;
@@ -197,6 +204,11 @@ impl Machine {
         self.api.set_current_device(device_at(device))?;
         let result = call(self.pages()?);
         self.api.set_current_device(own).and(result)
+    }
+
+    fn is_feigned(&self, stream: Stream) -> DeviceResult<bool> {
+        Ok(stream == CAPTURED_STREAM
+            || (FEIGNS_CAPTURES.get() && self.capture_status(stream)?[0] == 0))
     }
 
     /// `cudaStreamCaptureStatus`, and the capture's id.

@@ -53,6 +53,9 @@ pub struct Torch {
     pub(super) checkpoints: Vec<Saved>,
     /// Before 2.10 a fraction of 1 is still a limit.
     can_lift_limit: bool,
+    /// From 2.13 a scope is no capture. PyTorch is told of those, and asks its current stream.
+    pub(super) knows_captures: bool,
+    pub(super) counts_pools: bool,
 }
 
 /// `None` if PyTorch has no such call, or the command misuses a handle that only vramsim checks.
@@ -92,13 +95,16 @@ impl Torch {
             captured_users: Vec::new(),
             checkpoints,
             can_lift_limit,
+            knows_captures: release.is_at_least(13),
+            counts_pools: release.is_at_least(13),
         })
     }
 
     /// Carries out a command, and leaves a thread that had no device with none.
     pub fn call(&mut self, command: &Command) -> Result<Reply, Thrown> {
         let own = self.api.current_device();
-        let answer = self.dispatch(command);
+        let chosen = if self.knows_captures { self.choose_streams(command) } else { Ok(()) };
+        let answer = chosen.and_then(|()| self.dispatch(command));
         if own == Ok(CurrentDevice::None) {
             let _ = self.api.set_current_device(CurrentDevice::None);
         }
@@ -231,8 +237,8 @@ impl Torch {
         match (self.total_bytes.get(device.0 as usize), limit_bytes) {
             (Some(_), None) if self.can_lift_limit => self.set_fraction(device, 1.0),
             (Some(&total_bytes), Some(limit_bytes)) if limit_bytes < total_bytes => {
-                // PyTorch rounds the product down.
-                self.set_fraction(device, (limit_bytes as f64 + 0.5) / total_bytes as f64)
+                // PyTorch rounds the product down, or in later releases to the nearest byte.
+                self.set_fraction(device, (limit_bytes as f64 + 0.25) / total_bytes as f64)
             }
             _ => Ok(None),
         }
