@@ -14,7 +14,8 @@ use crate::job::{items_of, key_of};
 use crate::shell::Shell;
 
 /// The minor numbers of the 2.x releases whose parsers are known.
-const RELEASES: std::ops::RangeInclusive<u16> = 1..=11;
+const RELEASES: std::ops::RangeInclusive<u16> = 1..=16;
+pub(crate) const NEWEST_RELEASE: TorchVersion = TorchVersion::new(2, *RELEASES.end());
 const COMPACT: &str = "backend:compact";
 
 /// The answer of `vramsim config`.

@@ -14,8 +14,10 @@ use super::walk::Walk;
 use crate::error::ReplayError;
 use crate::options::Options;
 
-/// The first release that breaks ties by the age of segments, and records each event's pool.
-const AFTER_DEFAULT: TorchVersion = TorchVersion::new(2, 12);
+/// The first release that records each event's pool. It alone breaks ties by the age of blocks.
+const BY_BLOCK_AGE: TorchVersion = TorchVersion::new(2, 12);
+/// The first release that breaks ties by the age of segments.
+const BY_SEGMENT_AGE: TorchVersion = TorchVersion::new(2, 13);
 /// How many guesses in a row may be amended without getting further.
 const MAX_FRUITLESS_ROUNDS: usize = 6;
 /// If no guess is exact, each assumed pool must explain this many more events to be believed.
@@ -104,14 +106,14 @@ fn lengthen_initial_blocks(
     Ok(None)
 }
 
-/// No file names its release, but the rules that placement depends on changed only once.
+/// PyTorch's own files do not name their release, so each way of breaking ties is tried.
 fn first_guesses(evidence: &Evidence<'_>, options: &Options) -> Vec<Guess> {
     let (events, details) = (&evidence.recording.events, &evidence.recording.snapshot.details);
     let names_pools = events.iter().any(|event| details.pool(event.details).is_some());
     let versions = match options.torch_version {
         Some(version) => vec![version],
-        None if names_pools => vec![AFTER_DEFAULT, TorchVersion::DEFAULT],
-        None => vec![TorchVersion::DEFAULT, AFTER_DEFAULT],
+        None if names_pools => vec![BY_SEGMENT_AGE, BY_BLOCK_AGE, TorchVersion::DEFAULT],
+        None => vec![TorchVersion::DEFAULT, BY_SEGMENT_AGE],
     };
     versions.into_iter().map(|version| Guess::first(evidence, version)).collect()
 }

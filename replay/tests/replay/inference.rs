@@ -137,7 +137,7 @@ fn recorded<T>(
 
 #[test]
 fn a_later_release_is_recognised_by_how_it_breaks_ties() {
-    let version = TorchVersion::new(2, 12);
+    let version = TorchVersion::new(2, 13);
     let mut snapshot = recorded("", Settings::default().with_torch_version(version), |allocate| {
         // The simulated driver places the older of these two segments at the higher address.
         drop([64 << 20; 2].map(allocate));
