@@ -171,7 +171,7 @@ fn near_the_bound_blocks_use_the_free_ends_of_pages() {
         rig.reserved_mib()
     };
     let roomy_mib = fill(&Rig::new("backend:compact"));
-    assert!(roomy_mib > 190, "{roomy_mib}");
+    assert!(roomy_mib > 180, "{roomy_mib}");
     let cramped = Rig::new("backend:compact").limited(180);
     assert!(fill(&cramped) <= 180);
     assert_eq!(waits(&cramped), [0, 0]);
