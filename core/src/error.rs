@@ -50,6 +50,14 @@ pub enum Error {
         /// Where the block was.
         address: u64,
     },
+    /// A request for a given address found no free block of its pool and stream there.
+    #[error("{size_bytes} bytes at {address:#x} are not free in this pool and stream")]
+    AddressNotFree {
+        /// The address given.
+        address: u64,
+        /// The size given.
+        size_bytes: u64,
+    },
     /// Nobody holds the pool.
     #[error("nobody holds pool {0}")]
     UnknownPool(PoolId),

@@ -86,3 +86,9 @@ pub struct Event {
     /// The label of the request that made the block or segment.
     pub tag: Tag,
 }
+
+/// Hears of each event as it happens, and so of a release before the driver does.
+pub trait Observer: std::fmt::Debug + Send + Sync {
+    /// It runs under the device's lock, and must not call the allocator.
+    fn observe(&self, event: &Event);
+}

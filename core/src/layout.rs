@@ -1,5 +1,6 @@
 //! Plain descriptions of segments and their blocks.
 
+use crate::device::PhysicalHandle;
 use crate::{DeviceId, PoolId, Stream, Tag};
 
 /// Which half of a pool serves a request: small blocks never share a segment with large ones.
@@ -92,4 +93,17 @@ impl SegmentInfo {
             blocks: Vec::new(),
         }
     }
+}
+
+/// The memory under a block, as another process needs it to reach the block.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Backing {
+    /// Where that memory starts, at or below the block.
+    pub address: u64,
+    /// Its size.
+    pub size_bytes: u64,
+    /// Its pages in address order, which are of one size. With none it is a plain allocation.
+    /// They stay where they are for as long as the block is allocated.
+    pub pages: Vec<PhysicalHandle>,
 }

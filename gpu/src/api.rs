@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{self, CUgraphNode, CUresult};
+use crate::sys::{self, CUgraphNode, CUresult};
 use vramsim_core::device::{
     CaptureId, CaptureNode, CurrentDevice, DeviceApi, DeviceError, DeviceResult, EventHandle,
     MemoryInfo, StreamOrderedPools, ThreadId, VirtualMemory,
@@ -13,7 +13,7 @@ use vramsim_core::{DeviceId, Stream};
 use crate::call::{call, call_relaxed, fetch, refuse_after_fork, refuse_managed, relaxed, size};
 use crate::handles::{lock, new_event};
 use crate::streams::capture_info;
-use crate::{CudaDevice, cuda_12, process};
+use crate::{CudaDevice, process};
 
 const NOT_READY: DeviceError = DeviceError::Other { code: CUresult::CUDA_ERROR_NOT_READY as i32 };
 
@@ -96,7 +96,7 @@ impl DeviceApi for CudaDevice {
         // SAFETY: the first call writes one handle, and the context and the event are alive.
         let record = || unsafe {
             let context = fetch(|context| sys::cuCtxGetCurrent(context))?;
-            call(|| cuda_12::cuCtxRecordEvent(context, event.raw()))
+            call(|| sys::cuCtxRecordEvent(context, event.raw()))
         };
         self.holds.while_waiting(|| relaxed(record))
     }
@@ -226,12 +226,12 @@ impl CudaDevice {
 unsafe fn dependencies_of(node: CUgraphNode) -> DeviceResult<Vec<CUgraphNode>> {
     // SAFETY: with no array, the call writes only the count.
     let mut count =
-        unsafe { fetch(|count| cuda_12::cuGraphNodeGetDependencies(node, null_mut(), count)) }?;
+        unsafe { fetch(|count| sys::cuGraphNodeGetDependencies(node, null_mut(), count)) }?;
     let mut nodes = vec![null_mut(); count];
     if count > 0 {
         // SAFETY: the array has room for `count` nodes.
         call(|| unsafe {
-            cuda_12::cuGraphNodeGetDependencies(node, nodes.as_mut_ptr(), &raw mut count)
+            sys::cuGraphNodeGetDependencies(node, nodes.as_mut_ptr(), &raw mut count)
         })?;
     }
     Ok(nodes)

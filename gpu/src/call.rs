@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
+use crate::sys::{self, CUresult, CUstreamCaptureMode};
 use vramsim_core::device::{DeviceError, DeviceResult};
 
 use crate::process;

@@ -1,49 +1,8 @@
-//! The driver's interface as of CUDA 12.0, where cudarc's bindings for later versions differ.
-//!
-//! A program chooses one version of the bindings for all its crates, and drivers keep old symbols.
+//! The driver's records as of CUDA 12.0, where cudarc's bindings for later versions differ.
 
-use std::ffi::{c_int, c_uint};
-use std::sync::OnceLock;
+use std::ffi::c_int;
 
-use cudarc::driver::sys::{
-    self, CUcontext, CUdevice, CUgraph, CUgraphNode, CUresult, CUstream, CUstreamCaptureStatus,
-};
-
-macro_rules! symbols {
-    ($($name:ident($($argument:ident: $type:ty),*);)*) => {$(
-        /// # Safety
-        ///
-        /// The driver must be loaded, and the arguments be as it documents.
-        #[allow(non_snake_case, reason = "it is the driver's name")]
-        pub(crate) unsafe fn $name($($argument: $type),*) -> CUresult {
-            type Function = unsafe extern "C" fn($($type),*) -> CUresult;
-            static FUNCTION: OnceLock<Option<Function>> = OnceLock::new();
-            // SAFETY: the symbol has this type, and cudarc never unloads the library.
-            let find = || unsafe {
-                sys::culib().get::<Function>(stringify!($name).as_bytes()).ok().map(|found| *found)
-            };
-            match FUNCTION.get_or_init(find) {
-                // SAFETY: the caller answers for the arguments.
-                Some(function) => unsafe { function($($argument),*) },
-                None => CUresult::CUDA_ERROR_NOT_SUPPORTED,
-            }
-        }
-    )*};
-}
-
-symbols! {
-    cuCtxCreate_v2(context: *mut CUcontext, flags: c_uint, device: CUdevice);
-    cuCtxRecordEvent(context: CUcontext, event: sys::CUevent);
-    cuGraphNodeGetDependencies(node: CUgraphNode, nodes: *mut CUgraphNode, count: *mut usize);
-    cuStreamGetCaptureInfo_v2(
-        stream: CUstream,
-        status: *mut CUstreamCaptureStatus,
-        id: *mut u64,
-        graph: *mut CUgraph,
-        nodes: *mut *const CUgraphNode,
-        count: *mut usize
-    );
-}
+use crate::sys::{self, CUdevice};
 
 pub(crate) fn location_of(device: CUdevice) -> sys::CUmemLocation {
     let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as c_int;
@@ -60,11 +19,27 @@ pub(crate) fn pool_on(device: CUdevice) -> sys::CUmemPoolProps {
     }
 }
 
-pub(crate) fn memory_on(device: CUdevice) -> sys::CUmemAllocationProp {
-    sys::CUmemAllocationProp {
+/// What others can do with a page. It must be asked for when the page is made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct PageKind {
+    pub is_shareable: bool,
+    pub is_rdma_capable: bool,
+}
+
+/// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR` or none.
+pub(crate) fn handle_type(is_shareable: bool) -> sys::CUmemAllocationHandleType {
+    // SAFETY: both numbers are values of the type, which later versions make a struct.
+    unsafe { std::mem::transmute(u32::from(is_shareable)) }
+}
+
+pub(crate) fn memory_on(device: CUdevice, kind: PageKind) -> sys::CUmemAllocationProp {
+    let mut memory = sys::CUmemAllocationProp {
         type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        requestedHandleTypes: handle_type(kind.is_shareable),
         location: location_of(device),
         // SAFETY: zero is a valid value of every field, and the driver's default for it.
         ..unsafe { std::mem::zeroed() }
-    }
+    };
+    memory.allocFlags.gpuDirectRDMACapable = kind.is_rdma_capable.into();
+    memory
 }

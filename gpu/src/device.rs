@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, c_int};
 use std::sync::{Arc, Mutex};
 
-use cudarc::driver::sys::{
+use crate::sys::{
     self, CUdevice, CUdevice_attribute as Attribute, CUevent_st, CUgraphExec_st,
     CUmemPoolHandle_st, CUstream_st,
 };
@@ -12,11 +12,12 @@ use vramsim_core::device::{DeviceError, DeviceResult};
 use vramsim_core::{DeviceId, Stream};
 
 use crate::call::{call, fetch, relaxed};
+use crate::cuda_12::PageKind;
 use crate::handles::{Object, Table, lock};
 use crate::holds::Holds;
 use crate::kernels::Kernels;
 use crate::peers::Peers;
-use crate::{StartError, cuda_12, process};
+use crate::{StartError, process};
 
 /// The driver calls made here all exist from CUDA 12.0 on.
 const OLDEST_DRIVER: c_int = 12;
@@ -55,6 +56,8 @@ pub struct CudaDevice {
     pub(crate) foreign_contexts: Mutex<BTreeSet<usize>>,
     /// The live handles of physical memory.
     pub(crate) physical: Mutex<BTreeSet<u64>>,
+    /// The kinds of page that the driver may make, best first.
+    pub(crate) page_kinds: Mutex<Vec<PageKind>>,
     pub(crate) peers: Mutex<Peers>,
     pub(crate) has_virtual_memory: bool,
     pub(crate) has_pools: bool,
@@ -66,8 +69,7 @@ pub struct CudaDevice {
 impl CudaDevice {
     /// Loads and starts the driver. No context is created until a device is first made current.
     pub fn new() -> Result<Self, StartError> {
-        // SAFETY: this loads the system's CUDA library, whose initialisers are trusted.
-        if !unsafe { sys::is_culib_present() } {
+        if !sys::has_driver() {
             return Err(StartError::NoDriver);
         }
         process::watch_for_forks();
@@ -94,7 +96,22 @@ impl CudaDevice {
 
     fn on(gpus: Vec<Arc<Gpu>>) -> Self {
         let all_have = |attribute| gpus.iter().all(|gpu| gpu.has(attribute));
+        let best = PageKind {
+            is_shareable: all_have(
+                Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+            ),
+            is_rdma_capable: all_have(
+                Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+            ),
+        };
+        let page_kinds = vec![
+            best,
+            PageKind { is_rdma_capable: false, ..best },
+            PageKind { is_shareable: false, ..best },
+            PageKind::default(),
+        ];
         Self {
+            page_kinds: Mutex::new(page_kinds),
             holds: Holds::default(),
             kernels: Mutex::default(),
             physical: Mutex::default(),
@@ -213,7 +230,7 @@ impl Gpu {
         } else {
             // SAFETY: each call writes one handle. Creating a context pushes it, so it is popped.
             unsafe {
-                fetch(|context| cuda_12::cuCtxCreate_v2(context, 0, self.handle))?;
+                fetch(|context| sys::cuCtxCreate_v2(context, 0, self.handle))?;
                 fetch(|context| sys::cuCtxPopCurrent_v2(context))?
             }
         };

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::sys::{self, CUevent_flags, CUevent_st, CUresult};
+use crate::sys::{self, CUevent_flags, CUevent_st, CUresult};
 use vramsim_core::device::{DeviceError, DeviceResult};
 
 use crate::call::{call, fetch, refuse_after_fork};

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use cudarc::driver::sys::{self, CUstream};
+use crate::sys::{self, CUstream};
 use vramsim_core::device::{DeviceError, DeviceResult};
 
 use crate::call::{call, relaxed};

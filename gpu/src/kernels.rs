@@ -2,8 +2,9 @@
 
 use std::ffi::CStr;
 
-use cudarc::driver::result::launch_kernel;
-use cudarc::driver::sys::{self, CUfunc_st, CUmod_st, CUresult, CUstream};
+use std::ptr::null_mut;
+
+use crate::sys::{self, CUfunc_st, CUmod_st, CUstream};
 use vramsim_core::device::{Access, AccessKind, DeviceResult};
 
 use crate::call::{call, fetch};
@@ -51,7 +52,7 @@ impl Kernels {
             AccessKind::Verify(word) => (&self.pattern, blocks, word, self.mismatch_flag),
             _ => (&self.touch, 1, u32::from(kind != AccessKind::Read), 0),
         };
-        let arguments = &mut [
+        let arguments: &mut [_] = &mut [
             (&raw mut address).cast(),
             (&raw mut size_bytes).cast(),
             (&raw mut word).cast(),
@@ -59,8 +60,20 @@ impl Kernels {
         ];
         // SAFETY: the arguments start with the kernel's, and the caller answers for the rest.
         call(|| unsafe {
-            launch_kernel(function.raw(), (blocks, 1, 1), (THREADS, 1, 1), 0, stream, arguments)
-                .map_or_else(|error| error.0, |()| CUresult::CUDA_SUCCESS)
+            let (function, arguments) = (function.raw(), arguments.as_mut_ptr());
+            sys::cuLaunchKernel(
+                function,
+                blocks,
+                1,
+                1,
+                THREADS,
+                1,
+                1,
+                0,
+                stream,
+                arguments,
+                null_mut(),
+            )
         })
     }
 }

@@ -27,15 +27,20 @@ mod holds;
 mod kernels;
 mod peers;
 mod process;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod start_error;
 mod stream_pools;
 mod streams;
+mod sys;
 mod typed;
 mod virtual_memory;
 mod workbench;
 
 pub use cudarc;
 pub use device::CudaDevice;
+#[cfg(target_os = "linux")]
+pub use sharing::{ReceivedPages, ShareError, SharedPages};
 pub use start_error::StartError;
 pub use typed::{
     Buffer, CachedStream, CudaAllocator, Error, Graph, GraphPool, KernelArg, Result, View, ViewMut,

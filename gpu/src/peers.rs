@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cudarc::driver::sys::{self, CUdevice, CUmemAccessDesc, CUmemPoolHandle_st};
+use crate::sys::{self, CUdevice, CUmemAccessDesc, CUmemPoolHandle_st};
 use rangemap::RangeMap;
 use vramsim_core::device::{DeviceResult, DriverPool};
 

@@ -1,6 +1,6 @@
 //! The driver's own stream-ordered pools.
 
-use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
+use crate::sys::{self, CUmemPool_attribute as Attribute};
 use vramsim_core::Stream;
 use vramsim_core::device::{DeviceResult, DriverPool, DriverPoolUsage, StreamOrderedPools};
 

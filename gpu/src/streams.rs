@@ -7,13 +7,13 @@
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUgraphNode, CUstream, CUstream_st, CUstreamCaptureStatus};
+use crate::sys::{self, CUgraphNode, CUstream, CUstream_st, CUstreamCaptureStatus};
 use vramsim_core::device::{CaptureId, DeviceError, DeviceResult};
 use vramsim_core::{DeviceApi, Stream};
 
+use crate::CudaDevice;
 use crate::call::{call, call_relaxed, fetch, relaxed};
 use crate::handles::{Object, lock, new_event};
-use crate::{CudaDevice, cuda_12};
 
 impl CudaDevice {
     /// Accepts another library's stream until [`Self::forget_stream`].
@@ -126,7 +126,7 @@ pub(crate) unsafe fn capture_info(
     // SAFETY: the stream is alive, and the call writes the status and those locals that it is given.
     let status = unsafe {
         let (id, (nodes, count)) = (&raw mut id, wanted.unwrap_or((null_mut(), null_mut())));
-        fetch(|it| cuda_12::cuStreamGetCaptureInfo_v2(stream, it, id, null_mut(), nodes, count))
+        fetch(|it| sys::cuStreamGetCaptureInfo_v2(stream, it, id, null_mut(), nodes, count))
     }?;
     match (status, frontier) {
         (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, _) => return Ok(None),

@@ -1,6 +1,6 @@
 //! Addresses and physical memory, managed apart.
 
-use cudarc::driver::sys::{self, CUmemAllocationGranularity_flags};
+use crate::sys::{self, CUmemAllocationGranularity_flags};
 use vramsim_core::device::{DeviceError, DeviceResult, PhysicalHandle, VirtualMemory};
 
 use crate::call::{call, call_relaxed, fetch, relaxed, size};
@@ -9,7 +9,7 @@ use crate::{CudaDevice, cuda_12};
 
 impl VirtualMemory for CudaDevice {
     fn granularity_bytes(&self) -> DeviceResult<u64> {
-        let memory = cuda_12::memory_on(self.current_gpu()?);
+        let memory = cuda_12::memory_on(self.current_gpu()?, cuda_12::PageKind::default());
         let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
         // SAFETY: the call reads `memory` and writes one integer.
         let bytes = unsafe {
@@ -33,13 +33,27 @@ impl VirtualMemory for CudaDevice {
     }
 
     fn create_physical(&self, size_bytes: u64) -> DeviceResult<PhysicalHandle> {
-        let (memory, size_bytes) = (cuda_12::memory_on(self.current_gpu()?), size(size_bytes)?);
-        // SAFETY: the call reads `memory` and writes one handle.
-        let handle = relaxed(|| unsafe {
-            fetch(|handle| sys::cuMemCreate(handle, size_bytes, &raw const memory, 0))
-        })?;
-        lock(&self.physical).insert(handle);
-        Ok(PhysicalHandle(handle))
+        let (gpu, size_bytes) = (self.current_gpu()?, size(size_bytes)?);
+        relaxed(|| {
+            let (mut kinds, mut made) = (lock(&self.page_kinds), Err(DeviceError::Unsupported));
+            // Some drivers, such as WSL2's, refuse a kind of page that their attributes promise.
+            for index in 0..kinds.len() {
+                let memory = cuda_12::memory_on(gpu, kinds[index]);
+                // SAFETY: the call reads `memory` and writes one handle.
+                made =
+                    unsafe { fetch(|it| sys::cuMemCreate(it, size_bytes, &raw const memory, 0)) };
+                match made {
+                    Ok(handle) => {
+                        kinds.drain(..index);
+                        lock(&self.physical).insert(handle);
+                        break;
+                    }
+                    Err(DeviceError::OutOfMemory | DeviceError::Sticky { .. }) => break,
+                    Err(_) => {}
+                }
+            }
+            made.map(PhysicalHandle)
+        })
     }
 
     fn release_physical(&self, handle: PhysicalHandle) -> DeviceResult<()> {
@@ -49,6 +63,9 @@ impl VirtualMemory for CudaDevice {
             // SAFETY: the handle is alive, and the lock keeps it so.
             call(|| unsafe { sys::cuMemRelease(handle.0) })?;
             live.remove(&handle.0);
+            // An open descriptor would keep the memory.
+            #[cfg(target_os = "linux")]
+            crate::sharing::close_export(handle);
             Ok(())
         })
     }

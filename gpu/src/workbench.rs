@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUstream, CUstreamCaptureMode};
+use crate::sys::{self, CUstream, CUstreamCaptureMode};
 use vramsim_core::Stream;
 use vramsim_core::device::{
     Access, CaptureId, CurrentDevice, DeviceApi, DeviceError, DeviceResult, GraphHandle, Workbench,

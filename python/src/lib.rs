@@ -7,7 +7,7 @@ mod commands;
 mod _native {
     use pyo3::exceptions::PyValueError;
     use pyo3::prelude::*;
-    use vramsim_core::TorchVersion;
+    use vramsim_core::{Settings, TorchVersion};
     // Linking the plug-in also exports its C calls, which the shim needs.
     use vramsim_plugin::Conf;
 
@@ -25,5 +25,17 @@ mod _native {
     fn check_allocator_conf(conf: &str) -> PyResult<String> {
         let conf = Conf::parse(conf, TorchVersion::DEFAULT);
         Ok(conf.map_err(|error| PyValueError::new_err(error.to_string()))?.text().to_owned())
+    }
+
+    /// Whether an allocator with these settings starts out with mapped pages.
+    #[pyfunction]
+    fn maps_pages(conf: &str) -> bool {
+        Settings::parse(conf).is_ok_and(|settings| settings.maps_pages())
+    }
+
+    /// Follows a string that PyTorch has accepted at run time. Returns what does nothing here.
+    #[pyfunction]
+    fn change_allocator_settings(python: Python<'_>, text: &str) -> Vec<String> {
+        python.detach(|| vramsim_plugin::change_settings(text))
     }
 }

@@ -1,6 +1,7 @@
 """PyTorch on vramsim's allocator."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -151,3 +152,24 @@ print(json.dumps([[loss.item().hex() for loss in losses], torch.cuda.max_memory_
     assert len(set(theirs[0])) == 40
     assert theirs[0] == compact[0] == native[0]
     assert compact[1] < theirs[1]
+
+
+def test_the_variable_that_turns_caching_off_is_followed(cuda):
+    job = "kept = mib(8)\nassert kept.data_ptr() and torch.cuda.memory_reserved() == 0"
+    cuda.run(PRELUDE + job, env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+
+
+def test_settings_that_are_given_before_cuda_starts_hold_from_the_start(cuda):
+    job = """
+torch.cuda.memory._set_allocator_settings("expandable_segments:False")
+kept = mib(8)
+assert [segment["is_expandable"] for segment in torch.cuda.memory_snapshot()] == [False]
+"""
+    cuda.run(PRELUDE + job)
+
+
+def test_the_toolkits_stub_of_the_driver_is_passed_over(cuda, tmp_path):
+    (tmp_path / "stub.cpp").write_text('extern "C" int cuDriverGetVersion() { return 34; }')
+    subprocess.run(["c++", "-shared", "stub.cpp", "-o", "libcuda.so"], cwd=tmp_path, check=True)
+    search_path = f"{tmp_path}:{cuda.environment().get('LD_LIBRARY_PATH', '')}"
+    cuda.run(PRELUDE + "assert mib(8).data_ptr()", env={"LD_LIBRARY_PATH": search_path})

@@ -16,6 +16,7 @@ from ._errors import Error
 CONF_VARIABLE = "VRAMSIM_ALLOC_CONF"
 TORCH_CONF_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 OLDEST_TORCH, NEWEST_TORCH = (2, 8), (2, 16)
+SETTERS = ("_accelerator_setAllocatorSettings", "_cuda_cudaCachingAllocator_set_allocator_settings")
 
 REFUSALS = {
     b"started": (
@@ -89,6 +90,24 @@ def _replace_allocator(torch: ModuleType, conf: str) -> None:
     install_shim.argtypes, install_shim.restype = [ctypes.c_char_p], ctypes.c_char_p
     if refusal := install_shim(conf.encode()):
         raise Error(REFUSALS[refusal])
+    _follow_settings(torch, conf)
+
+
+def _follow_settings(torch: ModuleType, conf: str) -> None:
+    """Passes on to our allocator what the program tells PyTorch's at run time."""
+    names = [name for name in SETTERS if hasattr(torch._C, name)]
+    theirs = getattr(torch._C, names[0])
+    # NCCL's registration hook, which cannot handle mapped pages, asks PyTorch's settings about them.
+    if _native.maps_pages(conf):
+        theirs("expandable_segments:True")
+
+    def set_settings(text: str, /) -> None:
+        theirs(text)
+        for warning in _native.change_allocator_settings(text):
+            warnings.warn(f"vramsim: {warning}", stacklevel=3)
+
+    for name in names:
+        setattr(torch._C, name, set_settings)
 
 
 def _import_torch() -> ModuleType:
@@ -138,9 +157,3 @@ def _warn_of_ignored_variables(conf: str) -> None:
                 f"{CONF_VARIABLE}, with backend:native if it is about splitting or collecting.",
                 stacklevel=3,
             )
-    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
-        warnings.warn(
-            "PYTORCH_NO_CUDA_MEMORY_CACHING does not reach vramsim's allocator. To catch a bad "
-            f"access, put guard_blocks:True in {CONF_VARIABLE}.",
-            stacklevel=3,
-        )

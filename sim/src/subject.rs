@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use vramsim_core::{
-    Allocator, Block, DeviceId, DeviceStream, Pool, PoolId, PoolOptions, PoolScope, Request,
-    Result, SegmentInfo, SegmentSource, Settings, Stats, Stream, Warning,
+    Allocator, Backing, Block, DeviceId, DeviceStream, Pool, PoolId, PoolOptions, PoolScope,
+    Request, Result, SegmentInfo, SegmentSource, Settings, Stats, Stream, Warning,
 };
 
 use crate::check::Watched;
@@ -30,6 +30,8 @@ pub enum Command {
     Record { block: Key, user: DeviceStream },
     /// Records a stream by any address inside a block.
     RecordAddress { device: DeviceId, address: u64, user: DeviceStream },
+    /// Replies with the [`Reply::Backing`] of the block at an address, for another process.
+    Share { device: DeviceId, address: u64 },
     /// Replies with the offer, as [`Reply::Number`].
     OfferWorkspace { stream: DeviceStream },
     /// Replies with [`Reply::Pool`].
@@ -90,6 +92,8 @@ pub enum Reply {
         /// Its whole extent.
         size_bytes: u64,
     },
+    /// The memory under a block.
+    Backing(Backing),
     /// A new pool.
     Pool(PoolId),
     /// A size or a count.
@@ -232,6 +236,7 @@ fn call_directly(allocator: &Allocator<Watched>, command: &Command) -> Result<Re
         Command::RecordAddress { device, address, user } => {
             raw.record_stream(device, address, as_named(user)).map(done)
         }
+        Command::Share { device, address } => raw.backing(device, address).map(Reply::Backing),
         Command::OfferWorkspace { stream } => {
             allocator.workspace_offer_bytes(as_named(stream)).map(Reply::Number)
         }

@@ -3,9 +3,11 @@
 use crate::backend::{AnyBackend, Policy, Refused, obtain, release_retired_pool};
 use crate::device::{DeviceError, DeviceResult};
 use crate::driver::Driver;
-use crate::heap::{AllocParams, BlockId, Flags, Heap, PoolSlot};
+use crate::heap::{AllocParams, BlockId, Flags, Heap, PoolSlot, State};
 use crate::settings::{ALIGNMENT_BYTES, MAX_REQUEST_BYTES};
-use crate::{Allocation, DeviceId, PoolId, Purpose, Refusal, Request, Result, Settings, SizeClass};
+use crate::{
+    Allocation, DeviceId, Error, PoolId, Purpose, Refusal, Request, Result, Settings, SizeClass,
+};
 
 /// A debug build checks a heap after every operation while a check takes under twice this many
 /// steps. It checks a larger one less often, so that long replays stay linear.
@@ -42,6 +44,15 @@ impl DeviceCache {
         Some(self.allocate_from(id, &params, self.backend.should_split(&self.heap, &params, id)))
     }
 
+    pub fn is_cached(&self, request: &Request) -> bool {
+        let Self { heap, backend, .. } = self;
+        let pool =
+            heap.pools.find(request.pool).filter(|_| request.size_bytes <= MAX_REQUEST_BYTES);
+        pool.is_some_and(|pool| {
+            backend.find_free(heap, &heap.params(request, pool), pool).is_some()
+        })
+    }
+
     /// Frees a block if that needs nothing of the driver, and says whether it did.
     pub fn free_warm(&mut self, address: u64, serial: Option<u32>) -> bool {
         let heap = &mut self.heap;
@@ -66,16 +77,44 @@ impl DeviceCache {
         let params = self.heap.params(request, self.route(driver, request)?);
         let found = if has_resumed { None } else { self.search(driver, &params)? };
         let id = found.map_or_else(|| self.obtain(driver, &params), Ok)?;
+        Ok(self.allocate_from(id, &params, self.splits(id, &params)))
+    }
+
+    pub fn allocate_at(
+        &mut self,
+        driver: &Driver,
+        request: &Request,
+        address: u64,
+    ) -> Result<Allocation> {
+        self.heap.poll_before_request(driver, &mut self.backend, request.stream.stream);
+        let (heap, size_bytes) = (&self.heap, request.size_bytes);
+        let params = heap.params(request, self.route(driver, request)?);
+        let own = heap.pools[params.pool].arena(params.class, params.stream);
+        let holds = |&id: &BlockId| {
+            let block = &heap.blocks[id];
+            (block.state, Some(block.arena)) == (State::Free, own)
+                && (1..=block.end() - address).contains(&size_bytes)
+                && params.rounded_bytes <= block.end() - address
+                && address.is_multiple_of(ALIGNMENT_BYTES)
+                // A guarded block cannot be split.
+                && (block.address == address || !heap.settings.guards_blocks())
+        };
+        let found = heap.block_covering(address).filter(holds);
+        let id = found.ok_or(Error::AddressNotFree { address, size_bytes })?;
+        let id = self.heap.split_free_at(id, address);
+        Ok(self.allocate_from(id, &params, self.splits(id, &params)))
+    }
+
+    fn splits(&self, id: BlockId, params: &AllocParams) -> bool {
         let (block, pool) = (&self.heap.blocks[id], self.heap.arena_of(id).pool);
-        let splits = if self.heap.pools[pool].options.no_split {
+        if self.heap.pools[pool].options.no_split {
             false
         } else if block.flags.has(Flags::TRANSIENT) {
             // Another block in a plain segment would keep it from going back to the driver.
             block.is_expandable
         } else {
-            self.backend.should_split(&self.heap, &params, id)
-        };
-        Ok(self.allocate_from(id, &params, splits))
+            self.backend.should_split(&self.heap, params, id)
+        }
     }
 
     fn search(&mut self, driver: &Driver, params: &AllocParams) -> DeviceResult<Option<BlockId>> {

@@ -1,11 +1,15 @@
 //! The allocator by address and pool id, as PyTorch drives one.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use super::cache::DeviceCache;
 use super::shared::{Global, Shared};
+use crate::backend::Policy;
 use crate::driver::Driver;
 use crate::{
-    Allocation, Allocator, DeviceApi, DeviceId, DeviceStream, Error, PoolId, PoolOptions, Request,
-    Result, Route, SegmentInfo,
+    Allocation, Allocator, Backing, DeviceApi, DeviceId, DeviceStream, Error, Family, Observer,
+    PoolId, PoolOptions, Request, Result, Route, SegmentInfo,
 };
 
 /// The layer under the owned handles. Misuse is a typed error.
@@ -20,11 +24,19 @@ impl<D: DeviceApi> Raw<'_, D> {
     /// Allocates a block.
     #[inline]
     pub fn allocate(&self, request: Request) -> Result<Allocation> {
-        let cache = self.shared.warm_cache(request.stream.device);
-        match cache.and_then(|mut cache| cache.allocate_warm(&request)) {
-            Some(allocation) => Ok(allocation),
-            None => self.allocate_with_driver(request),
-        }
+        self.allocate_warm(request).map_or_else(|| self.allocate_with_driver(request), Ok)
+    }
+
+    /// The same if that needs nothing of the driver. Otherwise nothing changes.
+    #[inline]
+    pub fn allocate_warm(&self, request: Request) -> Option<Allocation> {
+        self.shared.warm_cache(request.stream.device)?.allocate_warm(&request)
+    }
+
+    /// Whether the pool that the request [names](Request::in_pool) has a free block for it.
+    pub fn is_cached(&self, request: Request) -> Result<bool> {
+        let request = Request { stream: self.resolve(request.stream), ..request };
+        Ok(self.shared.cache(request.stream.device)?.is_cached(&request))
     }
 
     #[inline(never)]
@@ -42,6 +54,13 @@ impl<D: DeviceApi> Raw<'_, D> {
         // A caller that gets an error must not be left with the block.
         restored.inspect_err(|_| drop(self.free(device, allocation.address)))?;
         Ok(allocation)
+    }
+
+    /// Allocates a block at `address`, out of free memory that the request's pool and stream have.
+    pub fn allocate_at(&self, request: Request, address: u64) -> Result<Allocation> {
+        let request = Request { stream: self.resolve(request.stream), ..request };
+        let device = request.stream.device;
+        self.shared.drive(device, |cache, driver| cache.allocate_at(driver, &request, address))
     }
 
     /// No arena is keyed by a handle that needs this, so the warm path can do without it.
@@ -83,6 +102,28 @@ impl<D: DeviceApi> Raw<'_, D> {
     /// The allocated block that starts at `address`, if there is one.
     pub fn allocation_at(&self, device: DeviceId, address: u64) -> Result<Option<Allocation>> {
         Ok(self.shared.cache(device)?.heap.allocation_at(address))
+    }
+
+    /// The memory under the allocated block that starts at `address`.
+    pub fn backing(&self, device: DeviceId, address: u64) -> Result<Backing> {
+        let DeviceCache { heap, backend, .. } = &*self.shared.cache(device)?;
+        let found = heap.find_allocated(address, None).map(|id| backend.backing(heap, id));
+        found.ok_or(Error::UnknownAddress { device, address })
+    }
+
+    /// For the start of each segment, how many the device had made before it.
+    pub fn segment_serials(&self, device: DeviceId) -> Result<BTreeMap<u64, u32>> {
+        Ok(self.shared.cache(device)?.heap.segment_serials())
+    }
+
+    /// The memory that each private pool has reserved on a device.
+    pub fn pool_reserved_bytes(&self, device: DeviceId) -> Result<BTreeMap<PoolId, Family>> {
+        Ok(self.shared.cache(device)?.heap.accounting.pool_bytes())
+    }
+
+    /// Tells an observer of all the device's events from now on.
+    pub fn observe(&self, device: DeviceId, observer: Arc<dyn Observer>) -> Result<()> {
+        self.shared.cache(device).map(|mut cache| cache.heap.accounting.add_observer(observer))
     }
 
     /// [`Allocator::workspace_offer_bytes`] for a request that [names](Request::in_pool) a pool.

@@ -32,7 +32,7 @@ use retry::{Miss, Next};
 use crate::device::DeviceResult;
 use crate::driver::Driver;
 use crate::heap::{AllocParams, BlockId, Heap, PoolSlot, ReleaseTransient};
-use crate::{Backend, Settings};
+use crate::{Backend, Backing, Settings};
 
 /// The decisions that differ between back ends.
 #[enum_dispatch]
@@ -82,6 +82,11 @@ pub trait Policy: Sized {
     fn release_uncached(&mut self, heap: &mut Heap, driver: &Driver, id: BlockId) -> DeviceResult {
         driver.allow_waits();
         self.release(heap, driver, &[id])
+    }
+
+    /// The memory under an allocated block.
+    fn backing(&self, heap: &Heap, id: BlockId) -> Backing {
+        heap.backing(id)
     }
 
     /// Releases the idle memory that `empty_cache` does. No graph is being captured.

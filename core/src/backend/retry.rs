@@ -70,13 +70,8 @@ pub fn take<B>(
 /// Finds a free block in a `use_on_oom` pool. Only the default pool borrows.
 pub fn borrow(backend: &mut impl Policy, miss: &mut Miss) -> DeviceResult<Next> {
     let Miss { heap, params, .. } = miss;
-    let lenders = heap.pools.private_where(|pool| {
-        params.pool == PoolSlot::DEFAULT
-            && pool.options.use_on_oom
-            && !pool.is_retired
-            && !pool.serves_graphs
-    });
-    let found = lenders.into_iter().find_map(|pool| backend.find_free(heap, params, pool));
+    let mut lenders = heap.pools.lenders().take_while(|_| params.pool == PoolSlot::DEFAULT);
+    let found = lenders.find_map(|pool| backend.find_free(heap, params, pool));
     Ok(found.map_or(Next::Skip, Next::Take))
 }
 

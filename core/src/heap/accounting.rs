@@ -1,20 +1,26 @@
 //! Statistics and history: the one place where each kind of change is counted and recorded.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use super::blocks::{Block, Flags};
 use super::gauge::Gauge;
 use super::pools::Arena;
-use crate::{Action, Event, Stats, Tag};
+use crate::{Action, Event, Family, Observer, PoolId, Stats, Tag};
 
 #[derive(Clone, Debug, Default)]
 pub struct Accounting {
     /// All but the families that the gauges hold.
     pub stats: Stats,
     gauges: Gauges,
+    /// What each private pool has reserved. As in PyTorch, a pool stays listed after its end.
+    pool_bytes: BTreeMap<PoolId, Gauge>,
     history: VecDeque<Event>,
     /// Zero turns recording off.
     history_limit: usize,
+    observers: Vec<Arc<dyn Observer>>,
+    /// Whether there is a history or an observer.
+    is_recording: bool,
 }
 
 /// The families that change on the warm path.
@@ -58,6 +64,10 @@ impl Accounting {
         }
     }
 
+    pub fn pool_bytes(&self) -> BTreeMap<PoolId, Family> {
+        self.pool_bytes.iter().map(|(&pool, gauge)| (pool, gauge.family())).collect()
+    }
+
     #[inline]
     pub fn active_bytes(&self) -> u64 {
         self.gauges.active_bytes.total()
@@ -65,17 +75,31 @@ impl Accounting {
 
     pub fn reset_peaks(&mut self) {
         self.stats.reset_peaks();
-        self.gauges.each().into_iter().for_each(Gauge::reset_peaks);
+        self.gauges
+            .each()
+            .into_iter()
+            .chain(self.pool_bytes.values_mut())
+            .for_each(Gauge::reset_peaks);
     }
 
     pub fn reset_totals(&mut self) {
         self.stats.reset_totals();
-        self.gauges.each().into_iter().for_each(Gauge::reset_totals);
+        self.gauges
+            .each()
+            .into_iter()
+            .chain(self.pool_bytes.values_mut())
+            .for_each(Gauge::reset_totals);
     }
 
     pub fn set_history_limit(&mut self, max_events: usize) {
         self.history_limit = max_events;
+        self.is_recording = max_events > 0 || !self.observers.is_empty();
         self.history.drain(..self.history.len().saturating_sub(max_events));
+    }
+
+    pub fn add_observer(&mut self, observer: Arc<dyn Observer>) {
+        self.observers.push(observer);
+        self.is_recording = true;
     }
 
     pub fn drain_history(&mut self, into: &mut Vec<Event>) {
@@ -85,6 +109,7 @@ impl Accounting {
 
     #[inline(never)]
     pub fn record(&mut self, event: Event) {
+        self.observers.iter().for_each(|observer| observer.observe(&event));
         if self.history_limit > 0 {
             if self.history.len() == self.history_limit {
                 self.history.pop_front();
@@ -102,7 +127,7 @@ impl Accounting {
         size_bytes: u64,
         tag: Tag,
     ) {
-        if self.history_limit > 0 {
+        if self.is_recording {
             let Arena { stream, pool_id: pool, .. } = *arena;
             self.record(Event { action, address, size_bytes, stream, pool, tag });
         }
@@ -144,6 +169,10 @@ impl Accounting {
 
     /// Notes that `block` has got memory. The caller counts the reserved bytes and driver calls.
     pub fn grew(&mut self, arena: &Arena, block: &Block, tag: Tag) {
+        if arena.pool_id.is_private() {
+            let gauge = self.pool_bytes.entry(arena.pool_id).or_default();
+            gauge.increase(block.class, block.size_bytes);
+        }
         self.stats.segment.increase(block.class, u64::from(!block.is_expandable));
         let action = if block.is_expandable { Action::SegmentMap } else { Action::SegmentAlloc };
         self.record_in(arena, action, block.address, block.size_bytes, tag);
@@ -151,6 +180,9 @@ impl Accounting {
 
     /// Notes that `block` has lost its memory.
     pub fn shrank(&mut self, arena: &Arena, block: &Block, tag: Tag) {
+        if let Some(gauge) = self.pool_bytes.get_mut(&arena.pool_id) {
+            gauge.decrease(block.class, block.size_bytes);
+        }
         self.stats.segment.decrease(block.class, u64::from(!block.is_expandable));
         let action = if block.is_expandable { Action::SegmentUnmap } else { Action::SegmentFree };
         self.record_in(arena, action, block.address, block.size_bytes, tag);

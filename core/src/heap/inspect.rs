@@ -1,13 +1,15 @@
 //! Describing a heap: its statistics, its segments, and an out-of-memory error.
 
+use std::collections::BTreeMap;
+
 use super::Heap;
 use super::blocks::{BlockId, State};
 use super::params::AllocParams;
 use crate::device::DeviceError;
 use crate::driver::Driver;
 use crate::{
-    Action, Allocation, BlockInfo, BlockState, Breakdown, Error, Event, OutOfMemory, Purpose,
-    Refusal, SegmentInfo, Stats,
+    Action, Allocation, Backing, BlockInfo, BlockState, Breakdown, Error, Event, OutOfMemory,
+    Purpose, Refusal, SegmentInfo, Stats,
 };
 
 impl Heap {
@@ -18,6 +20,25 @@ impl Heap {
     pub fn allocation_at(&self, address: u64) -> Option<Allocation> {
         let block = &self.blocks[self.find_allocated(address, None)?];
         Some(Allocation { address, size_bytes: block.size_bytes, serial: block.stamp })
+    }
+
+    /// The pages that a block touches, or else its whole segment.
+    pub fn backing(&self, id: BlockId) -> Backing {
+        let (block, (base, page_bytes)) = (&self.blocks[id], self.range_of(id));
+        let span = match self.segments.range(..=block.address).next_back() {
+            Some((_, segment)) if !block.is_expandable => self.extent(segment),
+            _ => {
+                let start = block.address - (block.address - base) % page_bytes;
+                start..base + (block.end() - base).next_multiple_of(page_bytes)
+            }
+        };
+        let pages = self.pages.range(span.clone()).map(|(_, &handle)| handle).collect();
+        Backing { address: span.start, size_bytes: span.end - span.start, pages }
+    }
+
+    /// Each segment's start, and how many were made before it.
+    pub fn segment_serials(&self) -> BTreeMap<u64, u32> {
+        self.segments.iter().map(|(&address, segment)| (address, segment.serial)).collect()
     }
 
     /// In address order. An expandable segment appears once per run of memory.

@@ -1,6 +1,6 @@
 //! One device's share of each pool, and the scopes that route requests to them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut};
 
 use slab::Slab;
@@ -70,6 +70,8 @@ impl DevicePool {
 pub struct Pools {
     table: Slab<DevicePool>,
     private: BTreeMap<PoolId, PoolSlot>,
+    /// The private pools that have `use_on_oom`.
+    lenders: BTreeSet<PoolId>,
     arenas: Slab<Arena>,
     /// The open scopes, oldest first.
     scopes: Vec<(PoolSlot, Route)>,
@@ -79,7 +81,8 @@ impl Pools {
     pub fn new() -> Self {
         let mut table = Slab::new();
         table.insert(DevicePool::new(PoolId::DEFAULT, PoolOptions::default()));
-        Self { table, private: BTreeMap::new(), arenas: Slab::new(), scopes: Vec::new() }
+        let (private, lenders, arenas, scopes) = Default::default();
+        Self { table, private, lenders, arenas, scopes }
     }
 
     pub fn find(&self, id: PoolId) -> Option<PoolSlot> {
@@ -95,6 +98,11 @@ impl Pools {
         self.private.values().copied().filter(|&slot| wanted(&self[slot])).collect()
     }
 
+    /// The pools whose free blocks the default pool may borrow, in id order.
+    pub fn lenders(&self) -> impl Iterator<Item = PoolSlot> {
+        self.lenders.iter().filter_map(|&id| self.find(id)).filter(|&it| !self[it].serves_graphs)
+    }
+
     /// This device's share of a held pool. What a retired pool of the same id left here joins it.
     pub fn attach(&mut self, id: PoolId, options: &PoolOptions) -> PoolSlot {
         let slot = self.find(id).unwrap_or_else(|| {
@@ -103,6 +111,7 @@ impl Pools {
             slot
         });
         (self[slot].options, self[slot].is_retired) = (options.clone(), false);
+        _ = if options.use_on_oom { self.lenders.insert(id) } else { self.lenders.remove(&id) };
         slot
     }
 
@@ -110,6 +119,7 @@ impl Pools {
     pub fn retire(&mut self, id: PoolId) {
         if let Some(&slot) = self.private.get(&id) {
             (self[slot].is_retired, self[slot].serves_graphs) = (true, false);
+            self.lenders.remove(&id);
             self.forget_if_empty(slot);
         }
     }

@@ -18,6 +18,8 @@ pub struct Segment {
     /// Fixed when the segment is made, since the setting may change.
     pub counts_as_oversize: bool,
     pub tag: Tag,
+    /// How many segments were made before it.
+    pub serial: u32,
 }
 
 /// Where a segment's memory came from, and so how it goes back.
@@ -58,7 +60,8 @@ impl Heap {
     ) -> BlockId {
         let is_expandable = matches!(origin, Origin::Pages(_));
         let arena = self.pools.add_segment(params.pool, params.class, params.stream);
-        self.segments_made = self.segments_made.wrapping_add(1);
+        let serial = self.segments_made;
+        self.segments_made = serial.wrapping_add(1);
         let first = self.blocks.insert(Block {
             is_expandable,
             tie_rank: if self.rules.ties_go_to_oldest_segment { self.segments_made } else { 0 },
@@ -66,7 +69,7 @@ impl Heap {
         });
         let counts_as_oversize = !is_expandable && self.settings.is_oversize(size_bytes);
         let tag = params.tag;
-        self.segments.insert(address, Segment { first, origin, counts_as_oversize, tag });
+        self.segments.insert(address, Segment { first, origin, counts_as_oversize, tag, serial });
         if is_expandable {
             self.list_unmapped(first);
         } else {

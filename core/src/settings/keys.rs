@@ -141,8 +141,11 @@ const KEYS: &[Key] = &[
         ..flag("backend", torch(0), "The allocator is {}.")
     },
     Key {
-        backends: NATIVE,
-        read: |value, to| value.boolean().map(|it| to.expandable_segments = it),
+        backends: &[Backend::Native, Backend::Compact],
+        default: "False; True under compact",
+        read: |value, to| {
+            value.boolean().map(|it| (to.expandable_segments, to.is_switched_to_plain) = (it, !it))
+        },
         ..flag(
             "expandable_segments",
             torch(1),

@@ -116,6 +116,8 @@ pub struct Settings {
     collection_threshold: Option<f64>,
     divisions: [u64; DIVISION_SLOTS],
     expandable_segments: bool,
+    /// `compact` has been told `expandable_segments:False`.
+    is_switched_to_plain: bool,
     memory_fraction: Option<f64>,
     /// `None` leaves it to the back end.
     reuse_during_capture: Option<bool>,
@@ -137,6 +139,7 @@ impl Default for Settings {
             collection_threshold: None,
             divisions: [0; DIVISION_SLOTS],
             expandable_segments: false,
+            is_switched_to_plain: false,
             memory_fraction: None,
             reuse_during_capture: None,
             slack: None,
@@ -175,9 +178,18 @@ impl Settings {
         self.backend
     }
 
-    /// Whether segments grow page by page.
+    /// Whether `native`'s segments grow page by page.
     pub fn expandable_segments(&self) -> bool {
         self.expandable_segments
+    }
+
+    /// Whether the default pool's new memory is mapped pages, which have no legacy IPC handle.
+    #[inline]
+    pub fn maps_pages(&self) -> bool {
+        match self.backend {
+            Backend::Compact => !self.is_switched_to_plain,
+            Backend::Native | Backend::CudaMallocAsync => self.expandable_segments,
+        }
     }
 
     /// The size from which blocks are not split.
@@ -221,7 +233,10 @@ impl Settings {
     }
 
     fn with(mut self, text: &str, dialect: Dialect) -> Result<Self, SettingsError> {
-        parse::apply(&mut self, text, dialect).map(|()| self)
+        parse::apply(&mut self, text, dialect)?;
+        self.is_switched_to_plain &= self.backend == Backend::Compact && !self.guards_blocks;
+        self.expandable_segments &= self.backend != Backend::Compact;
+        Ok(self)
     }
 
     /// These settings with the string's keys changed, if a running allocator can follow.

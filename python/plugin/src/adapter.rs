@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use vramsim_core::{
-    Allocation, Allocator, DeviceApi, DeviceId, DeviceStream, Error, PoolId, Request, Result,
-    SegmentInfo, Warning,
+    Allocation, Allocator, Backing, DeviceApi, DeviceId, DeviceStream, Error, PoolId, Request,
+    Result, Settings, Warning,
 };
 
 use crate::pools::{Holders, Scopes};
@@ -46,9 +46,31 @@ impl<D: DeviceApi> TorchAllocator<D> {
     pub fn warnings(&self) -> Result<Vec<String>> {
         let first = self.core.devices().next();
         let mut warnings = first.map_or(Ok(Vec::new()), |device| self.core.warnings(device))?;
-        let unused: Vec<_> = self.conf.unused_keys().collect();
+        let unused: Vec<_> = self.conf.unused_keys(&self.conf.text).collect();
         warnings.retain(|it| *it != Warning::CollectionWithoutLimit && !unused.contains(it));
         Ok(warnings.iter().chain(&unused).map(Warning::to_string).collect())
+    }
+
+    /// Follows a string that PyTorch has accepted at run time. Returns what does nothing here.
+    pub fn change_settings(&self, text: &str) -> Vec<String> {
+        let text: String = text.split_whitespace().collect();
+        // PyTorch takes only its own back end's name here, and pinned memory stays its own.
+        let is_theirs = |item: &str| item.starts_with("backend:") || item.starts_with("pinned_");
+        let (fractions, ours): (Vec<_>, Vec<_>) = (text.split(',').filter(|it| !is_theirs(it)))
+            .partition(|item| item.starts_with("per_process_memory_fraction:"));
+        let ours = ours.join(",");
+        let mut warnings: Vec<_> = self.conf.unused_keys(&ours).map(|it| it.to_string()).collect();
+        let follow = || {
+            self.core.replace_settings(&ours)?;
+            let fraction = Settings::parse(&fractions.join(","))?.memory_fraction();
+            let set = |it| self.core.devices().try_for_each(|on| self.set_memory_fraction(on, it));
+            fraction.map_or(Ok(()), set)
+        };
+        warnings.extend(follow().err().map(|error| format!("{ours} was not followed: {error}")));
+        if self.conf.settings.guards_blocks() && ours.contains("expandable_segments:False") {
+            warnings.push("expandable_segments:False does nothing under guard_blocks".to_owned());
+        }
+        warnings
     }
 
     /// What Python's exception says.
@@ -66,15 +88,43 @@ impl<D: DeviceApi> TorchAllocator<D> {
         self.devices.get(device.0 as usize).ok_or(Error::NoSuchDevice { device, count })
     }
 
-    /// Allocates a block, in the pool whose scope accepts the stream.
+    /// Allocates a block, in the pool whose scope accepts the stream. If the cache has none,
+    /// `on_miss` runs first, and may free blocks.
     #[inline]
-    pub fn allocate(&self, size_bytes: u64, stream: DeviceStream) -> Result<Allocation> {
+    pub fn allocate(
+        &self,
+        size_bytes: u64,
+        stream: DeviceStream,
+        on_miss: impl FnOnce(),
+    ) -> Result<Allocation> {
+        let (raw, request) = (self.core.raw(), self.request(size_bytes, stream)?);
+        if let Some(allocation) = raw.allocate_warm(request) {
+            return Ok(allocation);
+        }
+        if !raw.is_cached(request)? {
+            on_miss();
+        }
+        raw.allocate(request)
+    }
+
+    /// Allocates free memory of that pool at a given address.
+    pub fn allocate_at(
+        &self,
+        size_bytes: u64,
+        on: DeviceStream,
+        address: u64,
+    ) -> Result<Allocation> {
+        self.core.raw().allocate_at(self.request(size_bytes, on)?, address)
+    }
+
+    #[inline]
+    fn request(&self, size_bytes: u64, stream: DeviceStream) -> Result<Request> {
         let pool = self.device(stream.device)?.scopes.pool_for(stream.stream);
         // Threads on one device then never write to the line that they all read.
         if self.latest_device.load(Relaxed) != stream.device.0 {
             self.latest_device.store(stream.device.0, Relaxed);
         }
-        self.core.raw().allocate(Request::new(size_bytes, stream).in_pool(pool))
+        Ok(Request::new(size_bytes, stream).in_pool(pool))
     }
 
     /// Frees a block, whichever device it is on.
@@ -99,12 +149,9 @@ impl<D: DeviceApi> TorchAllocator<D> {
         Err(Error::UnknownAddress { device: latest, address })
     }
 
-    /// The segment of the allocated block that starts at `address`.
-    pub fn segment_of(&self, address: u64) -> Result<SegmentInfo> {
-        let (device, _) = self.find(address)?;
-        let mut segments = self.core.segments(device)?.into_iter();
-        let segment = segments.rfind(|segment| segment.address <= address);
-        segment.ok_or(Error::UnknownAddress { device, address })
+    /// The memory under the allocated block that starts at `address`.
+    pub fn backing(&self, address: u64) -> Result<Backing> {
+        self.core.raw().backing(self.find(address)?.0, address)
     }
 
     /// The largest workspace that cuDNN's search may use.

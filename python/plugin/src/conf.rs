@@ -27,11 +27,10 @@ impl Conf {
         Ok(Self { text: text.trim_end_matches(',').to_owned(), settings })
     }
 
-    /// A warning for each key that the string names and that does nothing, even if its value is
-    /// the default. `compact` already does what `expandable_segments:True` asks.
-    pub(crate) fn unused_keys(&self) -> impl Iterator<Item = Warning> {
-        let items = self.text.split(',').filter(|&item| item != "expandable_segments:True");
-        let keys = items.filter_map(|item| Key::named(item.split(':').next()?));
+    /// A warning for each key that `text` names and that does nothing under these settings, even if
+    /// its value is the default.
+    pub(crate) fn unused_keys(&self, text: &str) -> impl Iterator<Item = Warning> {
+        let keys = text.split(',').filter_map(|item| Key::named(item.split(':').next()?));
         keys.filter_map(|key| key.unused_under(self.settings.backend()))
     }
 

@@ -10,9 +10,12 @@
 mod adapter;
 mod c;
 mod conf;
+#[cfg(target_os = "linux")]
+mod handle;
 mod message;
 mod pools;
 
 pub use adapter::TorchAllocator;
+pub use c::change_settings;
 pub use conf::Conf;
 pub use pools::{Checkpoint, Filter, Restored};

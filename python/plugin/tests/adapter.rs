@@ -27,7 +27,7 @@ fn start(text: &str) -> Torch {
 }
 
 fn mib(torch: &Torch, size_mib: u64, stream: DeviceStream) -> u64 {
-    torch.allocate(size_mib * MIB, stream).unwrap().address
+    torch.allocate(size_mib * MIB, stream, || ()).unwrap().address
 }
 
 fn reserved_mib(torch: &Torch) -> u64 {
@@ -64,7 +64,11 @@ fn the_newest_scope_whose_filter_accepts_gets_the_request() {
     let inner = PoolId(1, 0);
     torch.begin_scope(GPU, POOL, Box::new(|_| true), false).unwrap();
     torch.begin_scope(GPU, inner, Box::new(move |stream| stream == side.stream), true).unwrap();
-    let pool_on = |stream| torch.segment_of(mib(&torch, 2, stream)).unwrap().pool;
+    let pool_on = |stream| {
+        let address = mib(&torch, 2, stream);
+        let segments = torch.core().segments(stream.device).unwrap();
+        segments.iter().rfind(|segment| segment.address <= address).unwrap().pool
+    };
     let streams = [MAIN, side, OTHER_GPU.default_stream()];
     assert_eq!(streams.map(pool_on), [POOL, inner, PoolId::DEFAULT]);
     torch.end_scope(GPU, POOL).unwrap();
@@ -110,7 +114,7 @@ fn options_can_follow_a_pools_creation() {
     torch.begin_scope(GPU, POOL, Box::new(|_| true), false).unwrap();
     torch.configure_pool(POOL, |options| options.no_split(true)).unwrap();
     torch.configure_pool(POOL, |options| options.use_on_oom(true)).unwrap();
-    let whole = torch.allocate(2 * MIB, MAIN).unwrap();
+    let whole = torch.allocate(2 * MIB, MAIN, || ()).unwrap();
     assert_eq!(whole.size_bytes, 20 * MIB);
     torch.free(whole.address).unwrap();
     torch.end_scope(GPU, POOL).unwrap();
@@ -137,7 +141,7 @@ fn an_oom_reads_as_pytorchs_and_then_as_ours() {
     let torch = start("per_process_memory_fraction:0.1");
     assert_eq!(torch.memory_fraction(GPU), Ok(0.1));
     mib(&torch, 61, MAIN);
-    let message = torch.describe(&torch.allocate(50 * MIB, MAIN).unwrap_err());
+    let message = torch.describe(&torch.allocate(50 * MIB, MAIN, || ()).unwrap_err());
     let opening = "CUDA out of memory. Tried to allocate 50.00 MiB. GPU 0 has a total capacity of \
         1000.00 MiB of which 938.00 MiB is free. 100.00 MiB allowed; Of the allocated memory 61.00 \
         MiB is allocated by PyTorch, and 1024.00 KiB is reserved by PyTorch but unallocated. \

@@ -300,12 +300,82 @@ def test_misuse_is_an_error_that_names_the_cause():
         torch.cuda.caching_allocator_delete(0x1000)
     with pytest.raises(RuntimeError, match="nobody holds pool"):
         torch._C._cuda_releasePool(0, (0, 999))
-    with pytest.raises(RuntimeError, match="guard_blocks:True"):
-        torch.cuda.caching_allocator_enable(False)
 
 
-def test_sending_a_mapped_tensor_to_another_process_says_what_to_do():
-    if IS_PLAIN:
-        pytest.skip("a plain segment can be sent")
-    with pytest.raises(RuntimeError, match="Send a CPU copy, or install it with backend:native"):
-        mib(1).untyped_storage()._share_cuda_()
+def test_with_caching_off_each_tensor_is_the_drivers():
+    cached, address = mib(4), torch.cuda.caching_allocator_alloc(MIB)
+    torch.cuda.caching_allocator_enable(False)
+    try:
+        uncached = mib(64)
+        torch.cuda.caching_allocator_delete(torch.cuda.caching_allocator_alloc(MIB))
+        assert torch.cuda.memory_allocated() == 5 * MIB
+        del cached
+        torch.cuda.caching_allocator_delete(address)
+    finally:
+        torch.cuda.caching_allocator_enable(True)
+    uncached.record_stream(torch.cuda.Stream())
+    assert torch.cuda.memory_allocated() == 0
+
+
+@pytest.mark.skipif(IS_GUARDED, reason="every guarded block is mapped")
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_segments_are_plain_while_expandable_ones_are_switched_off():
+    def is_expandable(tensor):
+        segments = torch.cuda.memory_snapshot()
+        below = [it for it in segments if it["address"] <= tensor.data_ptr()]
+        return max(below, key=lambda it: it["address"])["is_expandable"]
+
+    mib(64)
+    torch.cuda.memory._set_allocator_settings("expandable_segments:False")
+    plain = mib(64)
+    torch.cuda.memory._set_allocator_settings("expandable_segments:True")
+    assert (is_expandable(plain), is_expandable(mib(64))) == (False, True)
+    torch.cuda.memory._set_allocator_settings(f"expandable_segments:{not IS_PLAIN}")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_other_keys_take_effect_or_are_reported():
+    torch.cuda.memory._set_allocator_settings("roundup_power2_divisions:4")
+    block = mib(17)
+    assert torch.cuda.memory_allocated() == 20 * MIB > block.numel()
+    if not IS_PLAIN:
+        with pytest.warns(UserWarning, match="max_split_size_mb does nothing without"):
+            torch.cuda.memory._set_allocator_settings("max_split_size_mb:64")
+    torch.cuda.memory._set_allocator_settings("")
+
+
+@pytest.mark.skipif(IS_GUARDED, reason="every guarded block is mapped")
+def test_a_pools_segments_are_plain_and_in_the_order_of_their_making():
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        blocks = [mib(40) for _ in range(3)]
+    segments = pool.snapshot()
+    assert not any(segment["is_expandable"] for segment in segments)
+    if "registration_counter" in segments[0]:
+        segments.sort(key=lambda segment: segment["registration_counter"])
+        assert [it["address"] for it in segments] == [block.data_ptr() for block in blocks]
+
+
+@pytest.mark.skipif(TORCH < (2, 13), reason="PyTorch 2.13 added these calls")
+def test_a_block_can_be_put_back_at_its_address_and_pools_are_counted_apart():
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        first, second = mib(4).untyped_storage(), mib(4).untyped_storage()
+        address = second.data_ptr()
+        first.resize_(0), second.resize_(0)
+        second._resize_with_addr_(4 * MIB, address)
+        with pytest.raises(RuntimeError, match="are not free"):
+            first._resize_with_addr_(4 * MIB, address)
+    assert second.data_ptr() == address
+    by_pool = torch.cuda.memory_stats_as_nested_dict()["reserved_bytes_by_private_pools"]
+    assert by_pool[pool.id]["all"]["current"] == torch.cuda.memory_reserved()
+
+
+@pytest.mark.skipif(TORCH < (2, 14), reason="PyTorch 2.14 added this call")
+def test_a_live_tensor_can_be_annotated():
+    torch.cuda.memory._record_memory_history(stacks="python")
+    block = mib(4)
+    torch.cuda.memory._annotate_tensor(block, "saved")
+    last = torch.cuda.memory._snapshot()["device_traces"][0][-1]
+    assert (last["action"], last["user_metadata"]) == ("annotate", "saved")
+    assert last["addr"] == block.data_ptr()

@@ -1,6 +1,5 @@
 """What needs a real GPU."""
 
-import contextlib
 import copy
 
 import pytest
@@ -157,25 +156,3 @@ def test_nccl_reduces_our_memory():
             torch.testing.assert_close(ours.grad, expected.grad)
     finally:
         torch.distributed.destroy_process_group()
-
-
-def double_in_place(queue):
-    queue.get().mul_(2)
-    torch.cuda.synchronize()
-
-
-def test_ipc_works_on_plain_segments_and_says_what_to_do_on_others():
-    _, tensor = mib(1), torch.ones(1000, device="cuda")
-    if not IS_PLAIN:
-        with pytest.raises(RuntimeError, match="Send a CPU copy"):
-            tensor.untyped_storage()._share_cuda_()
-        return
-    spawn = torch.multiprocessing.get_context("spawn")
-    with contextlib.closing(spawn.SimpleQueue()) as queue:
-        child = spawn.Process(target=double_in_place, args=[queue])
-        child.start()
-        queue.put(tensor)
-        child.join()
-    assert int(tensor.sum()) == 2000
-    del tensor
-    torch.cuda.ipc_collect()

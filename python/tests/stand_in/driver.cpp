@@ -1,5 +1,8 @@
 // Stands in for libcuda and NVML, as far as PyTorch and `vramsim-gpu` call them.
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "machine.h"
 
 namespace {
@@ -9,9 +12,36 @@ thread_local std::vector<Handle> pushed_contexts;
 // The start of CUmemAllocationProp.
 struct Properties {
   int kind, handle_types, location_kind, device;
+  void* windows_metadata;
+  uint8_t compression, is_rdma_capable;
 };
-constexpr int kFabricHandle = 8;
-constexpr int kVirtualMemoryAttribute = 102;
+constexpr int kFileHandle = 1, kFabricHandle = 8;
+constexpr int kVirtualMemoryAttribute = 102, kFileHandleAttribute = 103, kRdmaAttribute = 110;
+constexpr int kIsRdmaCapable = 15;
+
+// With STAND_IN_PLAIN_PAGES=1 it refuses what its attributes promise, as WSL2's driver does.
+Status create_page(Machine& m, Handle* physical, size_t bytes, const Properties& wanted) {
+  if (wanted.handle_types & kFabricHandle) return kNotPermitted;
+  const bool is_plain = !wanted.handle_types && !wanted.is_rdma_capable;
+  if (!is_plain && setting("STAND_IN_PLAIN_PAGES", 0)) return kInvalidValue;
+  if (Status error = m.take(physical, wanted.device, bytes, true)) return error;
+  m.memory[*physical].is_rdma_capable = wanted.is_rdma_capable;
+  return give(&m.memory[*physical].is_shareable, wanted.handle_types & kFileHandle);
+}
+
+// The file holds the page's record.
+Status export_page(const Memory& page, int* descriptor) {
+  if (!page.is_shareable) return kInvalidValue;
+  *descriptor = memfd_create("page", 0);
+  return write(*descriptor, &page, sizeof page) == sizeof page ? kOk : kOutOfMemory;
+}
+
+Status import_page(Machine& m, Handle* physical, int descriptor) {
+  Memory page{};
+  if (pread(descriptor, &page, sizeof page, 0) != sizeof page) return kInvalidValue;
+  if (Status error = m.take(physical, page.device, page.size_bytes, true)) return error;
+  return give(&m.memory[*physical].identity, page.identity);
+}
 
 Status copy_text(char* to, int room, const char* text) { return std::strncpy(to, text, room), kOk; }
 
@@ -29,7 +59,8 @@ Status cuDriverGetVersion(int* version) { return give(version, kCudaVersion); }
 Status cuGetErrorString(int, const char** text) { return give(text, "stand-in driver error"); }
 Status cuDeviceGetName(char* name, int room) { return copy_text(name, room, kName); }
 Status cuDeviceGetAttribute(int* value, int which) {
-  return give(value, which == kVirtualMemoryAttribute);
+  return give(value, which == kVirtualMemoryAttribute || which == kFileHandleAttribute ||
+                         which == kRdmaAttribute);
 }
 Status cuCtxGetCurrent(Handle* context) { return give(context, current_context); }
 Status cuCtxSetCurrent(Handle context) { return give(&current_context, context); }
@@ -42,7 +73,6 @@ Status cuCtxPopCurrent_v2(Handle* context) {
   give(context, current_context), give(&current_context, pushed_contexts.back());
   return pushed_contexts.pop_back(), kOk;
 }
-Status cuPointerGetAttribute() { return kInvalidValue; }
 Status cuMemGetAllocationGranularity(size_t* bytes) { return give(bytes, kPageBytes); }
 Status cuGraphNodeGetDependencies(Handle, void*, size_t* count) { return give(count, 0); }
 
@@ -67,14 +97,22 @@ CALL(cuMemAlloc_v2(Handle* address, size_t bytes), m.take(address, current_devic
 QUERY(cuMemFree_v2(Handle address), (m.wait({}), m.release(address)))
 QUERY(cuMemAddressReserve(Handle* address, size_t bytes), give(address, m.new_addresses(bytes)))
 QUERY(cuMemCreate(Handle* physical, size_t bytes, const Properties* where),
-      where->handle_types & kFabricHandle ? kNotPermitted
-                                          : m.take(physical, where->device, bytes, true))
+      create_page(m, physical, bytes, *where))
+QUERY(cuMemExportToShareableHandle(int* descriptor, Handle physical),
+      export_page(m.memory[physical], descriptor))
+QUERY(cuMemImportFromShareableHandle(Handle* physical, intptr_t descriptor),
+      import_page(m, physical, descriptor))
 QUERY(cuMemRelease(Handle physical), m.release(physical))
 QUERY(cuMemMap(Handle address, size_t, size_t, Handle physical), m.map(address, physical))
 QUERY(cuMemSetAccess(Handle address, size_t bytes, const Access* access, size_t count),
       m.grant(address, bytes, access, count))
 QUERY(cuMemGetAccess(uint64_t* flags, const Access* location, Handle address),
       give(flags, (m.users[address] >> location->device & 1) * 3))
+QUERY(cuPointerGetAttribute(int* value, int which, Handle address),
+      which == kIsRdmaCapable ? give(value, m.at(address).second.is_rdma_capable) : kInvalidValue)
+// Not CUDA's. Addresses lead nowhere, so this tells a test which byte of which memory is at one.
+QUERY(standInLocate(Handle address, uint64_t* place),
+      give(place, m.at(address).second.identity + (address - m.at(address).first)))
 QUERY(cuMemUnmap(Handle address, size_t bytes), m.unmap(address, bytes))
 
 CALL(cuEventCreate(Handle* event), m.create_event(event))
@@ -112,8 +150,6 @@ UNSUPPORTED(cuLaunchKernel)
 UNSUPPORTED(cuLinkAddData_v2)
 UNSUPPORTED(cuLinkComplete)
 UNSUPPORTED(cuLinkCreate_v2)
-UNSUPPORTED(cuMemExportToShareableHandle)
-UNSUPPORTED(cuMemImportFromShareableHandle)
 UNSUPPORTED(cuMemsetD32Async)
 UNSUPPORTED(cuModuleGetFunction)
 UNSUPPORTED(cuModuleLoad)

@@ -8,6 +8,8 @@
 
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
@@ -63,6 +65,9 @@ struct Memory {
   uint64_t size_bytes;
   // Physical memory lives while its handle or any mapping does.
   int holders = 1;
+  // The same in each process that has this memory, and far from any other's.
+  uint64_t identity = 0;
+  bool is_shareable = false, is_rdma_capable = false;
 };
 
 // CUmemAccessDesc.
@@ -103,7 +108,7 @@ struct Machine {
   std::map<uint64_t, uint32_t> users;
   std::map<Handle, Stream> streams;
   std::map<Handle, Progress> events;
-  uint64_t waits = 1;
+  uint64_t waits = 1, made_bytes = 0;
   Handle last_handle = 0x10000;
   uint64_t lowest_address = 0x7000'0000'0000;
 
@@ -133,7 +138,8 @@ struct Machine {
     if (size_bytes > total_bytes - gpus[device].used_bytes) return kOutOfMemory;
     gpus[device].used_bytes += size_bytes;
     *key = is_physical ? new_handle() : new_addresses(size_bytes);
-    memory[*key] = {device, size_bytes};
+    memory[*key] = {device, size_bytes, 1, (uint64_t)getpid() << 42 | made_bytes};
+    made_bytes += size_bytes;
     return kOk;
   }
 
@@ -144,6 +150,28 @@ struct Machine {
     gpus[found->second.device].used_bytes -= found->second.size_bytes;
     memory.erase(found);
     return kOk;
+  }
+
+  // The start of the mapping or plain allocation that holds an address, and its memory.
+  std::pair<uint64_t, Memory> at(uint64_t address) {
+    if (auto above = mappings.upper_bound(address); above != mappings.begin()) {
+      const auto [start, physical] = *--above;
+      if (address - start < memory[physical].size_bytes) return {start, memory[physical]};
+    }
+    auto above = memory.upper_bound(address);
+    return above == memory.begin() ? std::pair<uint64_t, Memory>{} : std::pair<uint64_t, Memory>(*--above);
+  }
+
+  // A legacy handle holds the record of a plain allocation.
+  Status export_plain(Memory* handle, uint64_t address) {
+    if (!memory.count(address)) return kInvalidValue;
+    std::memset((void*)handle, 0, 64);
+    return give(handle, memory[address]);
+  }
+
+  Status import_plain(Handle* address, const Memory& theirs) {
+    if (Status error = take(address, theirs.device, theirs.size_bytes, false)) return error;
+    return give(&memory[*address].identity, theirs.identity);
   }
 
   Status map(uint64_t address, Handle physical) {

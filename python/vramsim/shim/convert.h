@@ -22,26 +22,28 @@ inline Stream to_stream(const c10::cuda::CUDAStream& stream) {
   return {handle, device, handle == static_cast<uint64_t>(stream.id())};
 }
 
+inline void put(c10::CachingAllocator::Stat& to, const Counter& from) {
+  to.current = from.current, to.peak = from.peak;
+  to.allocated = from.allocated, to.freed = from.freed;
+}
+
+inline void put(c10::CachingAllocator::StatArray& to, const Counter (&from)[3]) {
+  for (size_t part = 0; part < 3; ++part) put(to[part], from[part]);
+}
+
 inline DeviceStats to_stats(const Stats& ours) {
-  const auto one = [](c10::CachingAllocator::Stat& to, const Counter& from) {
-    to.current = from.current, to.peak = from.peak;
-    to.allocated = from.allocated, to.freed = from.freed;
-  };
-  const auto all = [&](c10::CachingAllocator::StatArray& to, const Counter(&from)[3]) {
-    for (size_t part = 0; part < 3; ++part) one(to[part], from[part]);
-  };
   DeviceStats stats;
-  all(stats.allocation, ours.allocation);
-  all(stats.segment, ours.segment);
-  all(stats.active, ours.active);
-  all(stats.inactive_split, ours.inactive_split);
-  all(stats.allocated_bytes, ours.allocated_bytes);
-  all(stats.reserved_bytes, ours.reserved_bytes);
-  all(stats.active_bytes, ours.active_bytes);
-  all(stats.inactive_split_bytes, ours.inactive_split_bytes);
-  all(stats.requested_bytes, ours.requested_bytes);
-  one(stats.oversize_allocations, ours.oversize_allocations);
-  one(stats.oversize_segments, ours.oversize_segments);
+  put(stats.allocation, ours.allocation);
+  put(stats.segment, ours.segment);
+  put(stats.active, ours.active);
+  put(stats.inactive_split, ours.inactive_split);
+  put(stats.allocated_bytes, ours.allocated_bytes);
+  put(stats.reserved_bytes, ours.reserved_bytes);
+  put(stats.active_bytes, ours.active_bytes);
+  put(stats.inactive_split_bytes, ours.inactive_split_bytes);
+  put(stats.requested_bytes, ours.requested_bytes);
+  put(stats.oversize_allocations, ours.oversize_allocations);
+  put(stats.oversize_segments, ours.oversize_segments);
   stats.num_alloc_retries = ours.num_alloc_retries;
   stats.num_ooms = ours.num_ooms;
   stats.num_sync_all_streams = ours.num_sync_all_streams;
@@ -50,6 +52,13 @@ inline DeviceStats to_stats(const Stats& ours) {
   stats.max_split_size = ours.max_split_size;
   return stats;
 }
+
+// NCCL registers a pool's segments in this order. Older releases have no such field.
+template <typename Info>
+auto put_serial(Info& segment, int32_t serial) -> decltype(void(segment.registration_counter)) {
+  segment.registration_counter = serial;
+}
+inline void put_serial(theirs::SegmentInfo&, int64_t) {}
 
 // `stack_at` gives the stack of the block in use at an address.
 template <typename StackAt>
@@ -62,6 +71,7 @@ theirs::SegmentInfo to_segment(c10::DeviceIndex device, const Segment& ours, Sta
   segment.is_large = ours.is_large;
   segment.is_expandable = ours.is_expandable;
   segment.owner_private_pool_id = to_id(ours.pool);
+  put_serial(segment, static_cast<int32_t>(ours.serial & INT32_MAX));
   for (const Piece& piece : c10::ArrayRef<Piece>(ours.pieces, ours.piece_count)) {
     theirs::BlockInfo& block = segment.blocks.emplace_back();
     block.size = piece.size_bytes;

@@ -64,8 +64,8 @@ class DeviceHistory {
     return failure.release();
   }
 
-  // Calls a pool's own allocator, which can wait for the GIL, without the lock that this thread
-  // holds. Returns false if it throws.
+  // Calls the program's code, which can wait for the GIL or free tensors, without the lock that this
+  // thread holds. Returns false if it throws.
   template <typename Call>
   static bool unlocked(Call call) noexcept {
     const Caller* caller = std::exchange(caller_, nullptr);
@@ -93,13 +93,23 @@ class DeviceHistory {
     if (clears || !options.is_enabled) entries_.clear();
     if (!options.is_enabled) block_stacks_.clear(), segment_stacks_.clear();
     trim();
-    check(vramsim_keep_events(device_, options.is_enabled || !trackers_.empty()));
+    check(vramsim_keep_events(device_, options.is_enabled));
   }
 
+  // A tracker hears of each event at once, so that NCCL can deregister a segment before its release.
   void attach(theirs::AllocatorTraceTracker tracker) {
+    const auto tell = [this, tracker](const Event& event) { tracker(to_entry(event, nullptr)); };
+    // Nothing detaches a tracker, so this is never deleted.
+    check(vramsim_observe(device_, *new Visit<Event, decltype(tell)>{tell, nullptr}));
+  }
+
+  // Adds an entry of the program's own about a live block.
+  void annotate(TraceEntry::Action action, const Block& block, const Stack& stack, std::string text) {
     const std::lock_guard lock(mutex_);
-    trackers_.push_back(std::move(tracker));
-    check(vramsim_keep_events(device_, true));
+    Labels& labels = Labels::to_change();
+    labels.user_metadata.swap(text);
+    add({action, block.address, block.size_bytes, 0, {}}, stack);
+    labels.user_metadata.swap(text);
   }
 
   Stack stack_of(uint64_t address) {
@@ -166,9 +176,14 @@ class DeviceHistory {
   }
 
   void add(const Event& event, const Stack& caller) {
-    if (!options_.is_enabled && trackers_.empty()) return;
-    Stack stack = track_stacks(event, caller);
-    if (options_.stacks < RecordContext::ALLOC) stack = nullptr;
+    if (!options_.is_enabled) return;
+    const Stack stack = track_stacks(event, caller);
+    if (options_.skipped >> event.action & 1) return;
+    entries_.push_back(to_entry(event, options_.stacks < RecordContext::ALLOC ? nullptr : stack));
+    trim();
+  }
+
+  TraceEntry to_entry(const Event& event, Stack stack) const {
     TraceEntry entry(static_cast<TraceEntry::Action>(event.action), device_, event.address,
                      event.size_bytes, to_handle(event.stream), to_id(event.pool), 0,
                      std::move(stack), "N/A");
@@ -179,10 +194,7 @@ class DeviceHistory {
       entry.user_metadata_ = labels->user_metadata;
 #endif
     }
-    for (const auto& tracker : trackers_) tracker(entry);
-    if (!options_.is_enabled || (options_.skipped >> event.action & 1)) return;
-    entries_.push_back(std::move(entry));
-    trim();
+    return entry;
   }
 
   void trim() {
@@ -194,7 +206,6 @@ class DeviceHistory {
   HistoryOptions options_;
   std::deque<TraceEntry> entries_;
   Stacks block_stacks_, segment_stacks_;
-  std::vector<theirs::AllocatorTraceTracker> trackers_;
 };
 
 // The allocator that a MemPool was given.
@@ -223,7 +234,7 @@ class History {
   bool is_enabled() const { return is_enabled_; }
 
   // Whether calls must go through `around`.
-  bool is_watching() const { return C10_UNLIKELY(is_enabled_ || has_trackers_) && may_lock(); }
+  bool is_watching() const { return C10_UNLIKELY(is_enabled_) && may_lock(); }
 
   // After a fork the locks may never be released.
   static bool may_lock() { return !vramsim_has_forked(); }
@@ -260,7 +271,6 @@ class History {
   }
 
   void attach(const theirs::AllocatorTraceTracker& tracker) {
-    has_trackers_ = true;
     for (auto& device : devices_) device.attach(tracker);
   }
 
@@ -272,6 +282,11 @@ class History {
     const std::lock_guard lock(mutex_);
     annotations_.push_back(std::move(entry));
     while (annotations_.size() > max_annotations_) annotations_.pop_front();
+  }
+
+  void annotate(TraceEntry::Action action, const Block& block, const std::string& text) {
+    if (!is_watching()) return;
+    devices_.at(block.device).annotate(action, block, gather(RecordContext::ALLOC), text);
   }
 
   Stack stack_of(const Block& block) { return devices_.at(block.device).stack_of(block.address); }
@@ -286,7 +301,7 @@ class History {
   Stack gather(RecordContext level) const { return stacks_ >= level ? gatherer_.load()() : nullptr; }
 
   std::deque<DeviceHistory> devices_;
-  std::atomic<bool> is_enabled_ = false, has_trackers_ = false;
+  std::atomic<bool> is_enabled_ = false;
   std::atomic<RecordContext> stacks_ = RecordContext::NEVER;
   std::atomic<theirs::CreateContextFn> gatherer_ = nullptr;
   // Guards the annotations.

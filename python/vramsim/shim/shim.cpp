@@ -2,8 +2,10 @@
 // PyTorch, whose minor version is TORCH_MINOR, and it decides nothing about memory.
 
 #include <c10/core/impl/GPUTrace.h>
+#include <c10/util/env.h>
 
 #include "history.h"
+#include "sharing.h"
 
 namespace vramsim {
 namespace {
@@ -36,29 +38,53 @@ class Shim final : public theirs::CUDAAllocator {
   }
   bool initialized() override { return has_started_ && !vramsim_has_forked(); }
 
-  bool isEnabled() const override { return true; }
+  // With caching off each block is one driver allocation, which PyTorch's own allocator makes.
+  bool isEnabled() const override { return replaced_->isEnabled(); }
   void enable(bool caches) override {
-    TORCH_CHECK(caches, "vramsim's allocator always caches. To catch a bad access, install it with "
-                        "guard_blocks:True instead.");
+    replaced_->enable(caches);
+    caches_ = caches && may_cache_;
   }
 
   // Blocks
 
   c10::DataPtr allocate(size_t size_bytes) override {
+    if (C10_UNLIKELY(!caches_)) return replaced_->allocate(size_bytes);
     const DeviceIndex device = c10::cuda::current_device();
     return own(size_bytes ? take(size_bytes, to_stream(getCurrentCUDAStream(device))) : nullptr, device);
   }
   void* raw_alloc(size_t size_bytes) override {
+    if (C10_UNLIKELY(!caches_)) return replaced_->raw_alloc(size_bytes);
     return size_bytes ? take(size_bytes, to_stream(getCurrentCUDAStream())) : nullptr;
   }
   void* raw_alloc_with_stream(size_t size_bytes, cudaStream_t handle) override {
+    if (C10_UNLIKELY(!caches_)) return replaced_->raw_alloc_with_stream(size_bytes, handle);
     const Stream current = to_stream(getCurrentCUDAStream());
     const Stream other{to_address(handle), current.device, true};
     return size_bytes ? take(size_bytes, other.handle == current.handle ? current : other) : nullptr;
   }
-  c10::DeleterFnPtr raw_deleter() const override { return free_in_destructor; }
+#if TORCH_MINOR >= 13
+  c10::DataPtr allocateWithAddress(size_t size_bytes, void* pointer) override {
+    const Stream stream = to_stream(getCurrentCUDAStream());
+    if (!size_bytes) return own(nullptr, stream.device);
+    Block block{};
+    const auto allocate = [&] {
+      return vramsim_allocate_at(size_bytes, stream, to_address(pointer), &block);
+    };
+    check(history_.around(stream.device, RecordContext::STATE, allocate));
+    return own(announce(block), stream.device);
+  }
+#endif
+  c10::DeleterFnPtr raw_deleter() const override {
+    return caches_ ? free_in_destructor : replaced_->raw_deleter();
+  }
 
   void raw_delete(void* pointer) override {
+    Block block{};
+    const bool is_theirs = !caches_ && Outcome(vramsim_find(to_address(pointer), &block));
+    is_theirs ? replaced_->raw_delete(pointer) : free_ours(pointer);
+  }
+
+  void free_ours(void* pointer) {
     if (!pointer) return;
     const uint64_t address = to_address(pointer);
     const auto free = [&] { return vramsim_free(address); };
@@ -76,14 +102,14 @@ class Shim final : public theirs::CUDAAllocator {
 
   void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream user) override {
     // Memory that another process or library allocated is not ours, so its free cannot be delayed.
-    if (!data.get() || data.get_deleter() != raw_deleter()) return;
+    if (!data.get() || data.get_deleter() != free_in_destructor) return;
     check(vramsim_record_stream(data.device().index(), to_address(data.get()), to_stream(user)));
   }
 
   void* getBaseAllocation(void* pointer, size_t* size_bytes) override {
-    const Segment segment = segment_of(pointer);
-    if (size_bytes) *size_bytes = segment.size_bytes;
-    return to_pointer(segment.address);
+    uint64_t base = 0, unwanted = 0;
+    check(vramsim_find_base(to_address(pointer), &base, size_bytes ? size_bytes : &unwanted));
+    return to_pointer(base);
   }
 
   void cacheInfo(DeviceIndex device, size_t* workspace_bytes) override {
@@ -183,7 +209,16 @@ class Shim final : public theirs::CUDAAllocator {
 
   // Statistics and history
 
-  DeviceStats getDeviceStats(DeviceIndex device) override { return to_stats(stats_of(device)); }
+  DeviceStats getDeviceStats(DeviceIndex device) override {
+    DeviceStats stats = to_stats(stats_of(device));
+#if TORCH_MINOR >= 13
+    const auto add = [&](const PoolBytes& it) {
+      put(stats.reserved_bytes_by_private_pools[to_id(it.pool)], it.reserved_bytes);
+    };
+    for_each<PoolBytes>(add, vramsim_list_pool_bytes, device);
+#endif
+    return stats;
+  }
   void resetPeakStats(DeviceIndex device) override { check(vramsim_reset_peaks(device)); }
   void resetAccumulatedStats(DeviceIndex device) override { check(vramsim_reset_totals(device)); }
 
@@ -259,6 +294,14 @@ class Shim final : public theirs::CUDAAllocator {
     return Outcome(vramsim_find(to_address(pointer), &block)) ? nullptr : history_.stack_of(block);
   }
 #endif
+#if TORCH_MINOR >= 14
+  bool supportsUserMetadata() override { return true; }
+  void annotateMemory(const void* pointer, const std::string& text) override {
+    Block block{};
+    check(vramsim_find(to_address(pointer), &block));
+    history_.annotate(TraceEntry::ANNOTATE, block, text);
+  }
+#endif
 
   // Other devices and processes
 
@@ -279,38 +322,28 @@ class Shim final : public theirs::CUDAAllocator {
     replaced_->copy_data(to, from, size_bytes);
   }
 
-  theirs::ShareableHandle shareIpcHandle(void* pointer) override {
-    const Segment segment = segment_of(pointer);
-    Settings settings{};
-    check(vramsim_read_settings(&settings));
-    TORCH_CHECK(settings.is_native && !segment.is_expandable,
-                "vramsim's allocator cannot send this CUDA tensor to another process under ", conf_,
-                ". Send a CPU copy, or install it with backend:native alone.");
-    cudaIpcMemHandle_t handle;
-    C10_CUDA_CHECK(cudaIpcGetMemHandle(&handle, to_pointer(segment.address)));
-    const auto offset = static_cast<ptrdiff_t>(to_address(pointer) - segment.address);
-    return {offset, std::string(handle.reserved, sizeof handle.reserved)};
-  }
-
+  theirs::ShareableHandle shareIpcHandle(void* pointer) override { return share(pointer); }
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-    return replaced_->getIpcDevPtr(std::move(handle));
+    return receiver_.open(handle, *replaced_);
   }
 
  private:
   c10::DataPtr own(void* pointer, DeviceIndex device) const {
-    return {pointer, pointer, raw_deleter(), c10::Device(c10::kCUDA, device)};
+    return {pointer, pointer, free_in_destructor, c10::Device(c10::kCUDA, device)};
   }
 
   void* take(size_t size_bytes, Stream stream) {
     Block block{};
-    const auto allocate = [&] { return vramsim_allocate(size_bytes, stream, &block); };
-    Outcome failure(history_.around(stream.device, RecordContext::STATE, allocate));
-    const auto is_oom = [&] { return failure && failure->kind == Failure::Kind::OutOfMemory; };
-    if (is_oom() && others_have_freed_memory()) {
-      failure.reset(history_.around(stream.device, RecordContext::STATE, allocate));
+    const auto allocate = [&] { return vramsim_allocate(size_bytes, stream, ask_for_frees, &block); };
+    const Outcome failure(history_.around(stream.device, RecordContext::STATE, allocate));
+    if (failure && failure->kind == Failure::Kind::OutOfMemory) {
+      report(*failure, size_bytes, stream.device);
     }
-    if (is_oom()) report(*failure, size_bytes, stream.device);
     check(failure);
+    return announce(block);
+  }
+
+  static void* announce(const Block& block) {
     if (const auto* tracer = c10::impl::GPUTrace::get_trace()) {
       (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, block.address);
     }
@@ -318,12 +351,12 @@ class Shim final : public theirs::CUDAAllocator {
     return to_pointer(block.address);
   }
 
-  // PyTorch's hooks for that, of which one frees the tensors that other processes have let go.
-  static bool others_have_freed_memory() {
-    auto* const hooks = c10::FreeCudaMemoryCallbacksRegistry();
-    const auto names = hooks->Keys();
-    const auto frees = [&](const std::string& name) { return hooks->Create(name)->Execute(); };
-    return std::count_if(names.begin(), names.end(), frees) > 0;
+  // PyTorch's hooks for a miss, of which one frees the tensors that other processes have let go.
+  static void ask_for_frees() noexcept {
+    DeviceHistory::unlocked([] {
+      auto* const hooks = c10::FreeCudaMemoryCallbacksRegistry();
+      for (const std::string& name : hooks->Keys()) hooks->Create(name)->Execute();
+    });
   }
 
   // Observers take snapshots and run Python, so no lock is held.
@@ -352,14 +385,6 @@ class Shim final : public theirs::CUDAAllocator {
     return stats;
   }
 
-  // Its pieces are gone by the time it returns.
-  static Segment segment_of(void* pointer) {
-    Segment segment{};
-    const auto keep = [&](const Segment& found) { segment = found; };
-    for_each<Segment>(keep, vramsim_segment_of, to_address(pointer));
-    return segment;
-  }
-
   static bool is_capturing(const c10::cuda::CUDAStream& stream) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     if (stream.id() != 0) C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
@@ -367,11 +392,14 @@ class Shim final : public theirs::CUDAAllocator {
   }
 
   const std::string conf_;
-  // PyTorch's own. It never allocates, and is kept for the calls that need no cache.
+  // PyTorch's own. It is kept for the calls that need no cache.
   CUDAAllocator* const replaced_;
   std::once_flag start_;
   std::atomic<bool> has_started_ = false;
+  const bool may_cache_ = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") != true;
+  std::atomic<bool> caches_ = may_cache_ && replaced_->isEnabled();
   History history_;
+  Receiver receiver_;
   std::mutex observers_mutex_;
   std::vector<theirs::OutOfMemoryObserver> observers_;
 };
@@ -381,7 +409,7 @@ Shim* installed = nullptr;
 
 void free_in_destructor(void* pointer) noexcept {
   try {
-    installed->raw_delete(pointer);
+    installed->free_ours(pointer);
   } catch (const c10::Error& error) {
     fprintf(stderr, "vramsim: freeing a tensor failed: %s\n", error.what_without_backtrace());
   } catch (...) {

@@ -44,6 +44,11 @@ struct Stats {
   uint64_t max_split_size;
 };
 
+struct PoolBytes {
+  Pool pool;
+  Counter reserved_bytes[3];
+};
+
 struct Piece {
   uint64_t address, size_bytes, requested_bytes;
   bool is_allocated, is_active;
@@ -54,6 +59,7 @@ struct Segment {
   Pool pool;
   const Piece* pieces;
   size_t piece_count;
+  uint32_t serial;
   bool is_large, is_expandable;
 };
 
@@ -67,10 +73,11 @@ struct Settings {
   uint64_t max_split_bytes;
   double collection_threshold;
   uint64_t divisions[16];
-  bool is_native, expandable_segments, reuse_during_capture;
+  bool expandable_segments, reuse_during_capture;
 };
 
 struct Checkpoint;
+struct Received;
 
 template <typename Item>
 struct Visitor {
@@ -99,7 +106,9 @@ Failure* vramsim_start(const char* conf, uint16_t torch_major, uint16_t torch_mi
 bool vramsim_has_forked() noexcept;
 void vramsim_drop_failure(Failure*) noexcept;
 
-Failure* vramsim_allocate(uint64_t size_bytes, Stream, Block*) noexcept;
+Failure* vramsim_allocate(uint64_t size_bytes, Stream, void (*on_miss)() noexcept, Block*) noexcept;
+Failure* vramsim_allocate_at(uint64_t size_bytes, Stream, uint64_t address, Block*) noexcept;
+Failure* vramsim_find_base(uint64_t address, uint64_t* base, uint64_t* size_bytes) noexcept;
 Failure* vramsim_free(uint64_t address) noexcept;
 Failure* vramsim_find(uint64_t address, Block*) noexcept;
 Failure* vramsim_record_stream(uint32_t device, uint64_t address, Stream user) noexcept;
@@ -108,6 +117,10 @@ Failure* vramsim_empty_cache(Pool) noexcept;
 Failure* vramsim_get_fraction(uint32_t device, double*) noexcept;
 Failure* vramsim_set_fraction(uint32_t device, double) noexcept;
 Failure* vramsim_share_with_peer(uint32_t owner, uint32_t user) noexcept;
+
+Failure* vramsim_share_pages(uint64_t address, Visitor<Text> handle) noexcept;
+Failure* vramsim_receive(Text handle, uint32_t device, Received**, uint64_t* address) noexcept;
+Failure* vramsim_close_received(Received*) noexcept;
 
 Failure* vramsim_hold_pool(uint32_t device, Pool, Source) noexcept;
 Failure* vramsim_release_pool(uint32_t device, Pool) noexcept;
@@ -126,7 +139,8 @@ Failure* vramsim_read_stats(uint32_t device, Stats*) noexcept;
 Failure* vramsim_reset_peaks(uint32_t device) noexcept;
 Failure* vramsim_reset_totals(uint32_t device) noexcept;
 Failure* vramsim_list_segments(uint32_t device, Visitor<Segment>) noexcept;
-Failure* vramsim_segment_of(uint64_t address, Visitor<Segment>) noexcept;
+Failure* vramsim_list_pool_bytes(uint32_t device, Visitor<PoolBytes>) noexcept;
+Failure* vramsim_observe(uint32_t device, Visitor<Event>) noexcept;
 Failure* vramsim_keep_events(uint32_t device, bool keeps) noexcept;
 Failure* vramsim_take_events(uint32_t device, Visitor<Event>) noexcept;
 Failure* vramsim_read_settings(Settings*) noexcept;

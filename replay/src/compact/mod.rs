@@ -42,7 +42,7 @@ pub(crate) fn replay(
         let known_bytes = noted_total(recording, device, read.peak_bytes()).max(capacity_bytes);
         let playback = Playback {
             settings: settings.clone(),
-            keeps_settings: true,
+            keeps_settings: false,
             has_undeclared_uses: true,
             device_bytes: read.device_bytes(known_bytes).min(MAX_DEVICE_BYTES),
             capacity_bytes,

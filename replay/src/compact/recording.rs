@@ -125,12 +125,19 @@ impl<'a> CompactRecording<'a> {
     pub fn entries(&self, corrected: &BTreeSet<usize>) -> Vec<Entry> {
         let (recording, blocks) = (&self.recording, &self.blocks);
         let (mut steps, mut releases) = (Steps::default(), Releases::default());
-        let mut awaited = Vec::new();
+        let (mut awaited, mut maps_pages) = (Vec::new(), self.settings.maps_pages());
         for (index, event) in recording.indexed_events() {
             let pool = self.pool_of(index);
             if event.is_request() {
                 releases.is_corrected = corrected.contains(&index);
                 std::mem::take(&mut releases).write_call(&mut steps, Some((event, pool)));
+                // A program may switch to plain segments and back, which only its blocks show.
+                let shows = !pool.is_private() && !self.settings.guards_blocks();
+                let is_mapped = self.segments.of_event(index).map(|it| it.is_expandable());
+                if shows && is_mapped == Some(!maps_pages) {
+                    maps_pages = !maps_pages;
+                    steps.push(index, Step::SetExpandable(maps_pages));
+                }
                 steps.set_scope(index, pool);
                 steps.request(blocks, index, event);
                 awaited.drain(..).for_each(|work| steps.push(index, Step::Finish(work)));

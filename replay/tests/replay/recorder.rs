@@ -97,6 +97,17 @@ fn compact_replays_with_room_and_under_a_limit() {
 }
 
 #[test]
+fn compact_replays_across_a_switch_to_plain_segments() {
+    let (allocator, mut recorder) = (allocator("backend:compact"), Recorder::default());
+    recorder.record(&allocator, usize::MAX).unwrap();
+    let _held = [(0, "True"), (1, "False"), (2, "True")].map(|(seed, value)| {
+        allocator.merge_settings(&format!("expandable_segments:{value}")).unwrap();
+        churn(&allocator, seed, Tag::NONE)
+    });
+    assert_exact(&recorder.snapshot(&allocator, "backend:compact").unwrap());
+}
+
+#[test]
 fn a_history_that_starts_late_or_is_cut_replays() {
     let (allocator, mut recorder) = (allocator(""), Recorder::default());
     let _before = churn(&allocator, 0, Tag::NONE);

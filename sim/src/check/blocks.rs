@@ -89,6 +89,9 @@ impl Checker {
             let piece = block.pieces[index];
             self.take_piece(&mut block, piece);
         }
+        if self.has_undeclared_uses {
+            self.memory.note_block(address..address.saturating_add(size_bytes), id.serial);
+        }
         self.keep_out_of_graphs(&block);
         self.freed_workspaces.retain(|freed| freed.address != address);
         self.devices[id.device.0 as usize].count_in(&grant);

@@ -131,7 +131,10 @@ impl Checker {
                 self.order.forget(event);
                 self.memory.tokens.remove(&Token::Event(event));
             }
-            Seen::RecordedForDevice(event) => self.order.record_for_device(event, device),
+            Seen::RecordedForDevice(event) => {
+                self.note_wait_for(device);
+                self.order.record_for_device(event, device);
+            }
             DeviceIdle => self.see_device_wait(Call::SynchronizeDevice, device),
             Seen::StreamMade(stream) => drop(self.order.add_queue(device.stream(stream))),
             Seen::RangeMade(address) => self.keep(Token::Addresses(address), device),
@@ -177,6 +180,7 @@ impl Checker {
                 self.call.has_released |= !is_rollback;
                 while let Some(extent) = self.memory.remove_first(address..address + size_bytes) {
                     self.check_release(extent.piece, None);
+                    self.check_registration(extent);
                 }
             }
             _ => {}

@@ -52,6 +52,14 @@ pub(super) struct Extent {
     is_reachable: bool,
     /// That of the request for which it was made.
     pool: PoolId,
+    /// The serial number of the latest block at these addresses.
+    pub last_block: Option<u64>,
+}
+
+impl Extent {
+    pub fn page(self) -> Option<PhysicalHandle> {
+        if let Origin::Mapped(handle) = self.origin { Some(handle) } else { None }
+    }
 }
 
 struct Physical {
@@ -114,7 +122,10 @@ impl Memory {
     ) -> Piece {
         let piece = Piece { address, place: self.new_place(size_bytes), size_bytes };
         let pool = self.growing;
-        self.extents.insert(address, Extent { piece, device, origin, is_reachable: true, pool });
+        self.extents.insert(
+            address,
+            Extent { piece, device, origin, is_reachable: true, pool, last_block: None },
+        );
         let total =
             if origin == Origin::Plain { &mut self.held_bytes } else { &mut self.pooled_bytes };
         total[device.0 as usize] += size_bytes;
@@ -133,13 +144,23 @@ impl Memory {
         physical.holders += 1;
         let piece = Piece { address, place: physical.place, size_bytes };
         let (device, origin, pool) = (physical.device, Origin::Mapped(handle), self.growing);
-        self.extents.insert(address, Extent { piece, device, origin, is_reachable: false, pool });
+        self.extents.insert(
+            address,
+            Extent { piece, device, origin, is_reachable: false, pool, last_block: None },
+        );
     }
 
     pub fn grant(&mut self, device: DeviceId, addresses: Range<u64>) {
         for (_, extent) in self.extents.range_mut(addresses) {
             extent.is_reachable |= extent.device == device;
         }
+    }
+
+    pub fn note_block(&mut self, addresses: Range<u64>, serial: u64) {
+        let below_end = self.extents.range_mut(..addresses.end).rev().map(|(_, extent)| extent);
+        below_end
+            .take_while(|it| addresses.start < it.piece.address + it.piece.size_bytes)
+            .for_each(|extent| extent.last_block = Some(serial));
     }
 
     /// Forgets the lowest allocation or mapping that starts within the addresses.

@@ -23,6 +23,7 @@ mod pools;
 mod promises;
 mod requests;
 mod rules;
+mod sharing;
 mod signals;
 mod waits;
 mod watched;
@@ -77,6 +78,8 @@ struct DeviceState {
     /// The devices whose streams were recorded on blocks of this one.
     peers: DeviceSet,
     has_driver_pools: bool,
+    /// The serial number of the latest block at the last allowed wait for the whole device.
+    serial_at_wait: u64,
     is_touched: bool,
     /// It has faulted or the driver is gone, so it runs nothing and takes nothing back.
     is_lost: bool,

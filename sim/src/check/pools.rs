@@ -21,8 +21,8 @@ pub(super) struct Pools {
     pub scopes: Vec<(Key, PoolId, Claim)>,
     /// The pools that were created with `use_on_oom`.
     pub lenders: Vec<PoolId>,
-    /// Those that get plain segments under any back end.
-    pub plain: Vec<PoolId>,
+    /// Those that have a source of their own.
+    pub custom: Vec<PoolId>,
 }
 
 impl Pools {

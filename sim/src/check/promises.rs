@@ -39,6 +39,8 @@ pub(super) struct Promises {
     /// These two stay set, since they only widen bounds.
     may_expand: bool,
     may_round_up: bool,
+    /// `compact` has been told `expandable_segments:False`.
+    is_plain: bool,
 }
 
 impl Promises {
@@ -74,6 +76,9 @@ impl Promises {
         let threshold = setting(settings, "garbage_collection_threshold");
         self.collection_threshold = threshold.or(self.collection_threshold);
         self.may_expand |= is_true(settings, "expandable_segments");
+        if setting::<String>(settings, "expandable_segments").is_some() {
+            self.is_plain = !is_true(settings, "expandable_segments");
+        }
         self.may_round_up |= settings.contains("roundup_power2_divisions");
     }
 
@@ -97,6 +102,7 @@ impl Checker {
             (request.stream, request.size_bytes) == (freed.stream, freed.requested_bytes)
                 && self.promises.backend == Backend::Compact
                 && [pool, freed.pool] == [PoolId::DEFAULT; 2]
+                && !self.promises.is_plain
                 && self.pools.lenders.is_empty()
                 && !self.promises.may_round_up
         })
@@ -132,7 +138,11 @@ impl Checker {
                 // A job that keeps emptying the cache gets pages of up to this part of its peak.
                 let largest_bytes = promises.compact_page_bytes.max(self.memory.peak_bytes / 64);
                 let page_bytes = if is_last_try { 2 * MIB } else { round(largest_bytes, 2 * MIB) };
-                let plain_bytes = if self.pools.plain.contains(&pool) { segment_bytes } else { 0 };
+                let is_plain = match promises.backend {
+                    Backend::Guard => self.pools.custom.contains(&pool),
+                    _ => pool.is_private() || promises.is_plain,
+                };
+                let plain_bytes = if is_plain { segment_bytes } else { 0 };
                 let size_bytes = round(block_bytes, page_bytes).max(plain_bytes);
                 (size_bytes, size_bytes)
             }

@@ -90,6 +90,7 @@ impl Checker {
             Command::Record { block, user } => (home_of(block), Some(user.device)),
             Command::RecordAddress { device, user, .. } => (Some(device), Some(user.device)),
             Command::FreeAddress { device, .. }
+            | Command::Share { device, .. }
             | Command::Enter { device, .. }
             | Command::Checkpoint { device, .. }
             | Command::Restore { device, .. }
@@ -140,7 +141,9 @@ impl Checker {
             Command::Free { block } | Command::Record { block, .. } => {
                 self.handles.get(&block).copied().filter(|&id| self.live(id).is_some())
             }
-            Command::FreeAddress { device, address } => self.block_at(device, address),
+            Command::FreeAddress { device, address } | Command::Share { device, address } => {
+                self.block_at(device, address)
+            }
             Command::RecordAddress { device, address, .. } => self.block_covering(device, address),
             _ => None,
         }
@@ -155,6 +158,7 @@ impl Checker {
             Command::FreeAddress { address, .. } | Command::RecordAddress { address, .. } => {
                 address != 0 && self.target(command).is_none()
             }
+            Command::Share { .. } => self.target(command).is_none(),
             Command::Enter { pool, device, .. } => self.pools.has_scope(pool, Some(device)),
             Command::EnterCapture { pool, .. } => self.pools.has_scope(pool, None),
             Command::SetFraction { fraction, .. } => !(0.0..=1.0).contains(&fraction),
@@ -192,6 +196,11 @@ impl Checker {
             (&Command::OfferWorkspace { stream }, &Reply::Number(offer_bytes)) => {
                 self.check_offer(stream, offer_bytes);
             }
+            (Command::Share { .. }, Reply::Backing(backing)) => {
+                if let Some(id) = self.target(command) {
+                    self.check_backing(id, backing);
+                }
+            }
             (Command::Restore { device, pool, saved, current }, _) => {
                 self.see_restore(*device, *pool, saved, current);
             }
@@ -217,8 +226,8 @@ impl Checker {
     fn see_pool_reply(&mut self, command: &Command, reply: &Reply) {
         let pool_of = |handle: Key| self.pools.handles.get(&handle).copied().unwrap_or_default();
         match (command, reply) {
-            (&Command::CreatePool { pool, use_on_oom, no_split, ref source }, &Reply::Pool(id)) => {
-                self.pools.plain.extend((no_split || source.is_some()).then_some(id));
+            (&Command::CreatePool { pool, use_on_oom, ref source, .. }, &Reply::Pool(id)) => {
+                self.pools.custom.extend(source.is_some().then_some(id));
                 self.pools.handles.insert(pool, id);
                 self.pools.lenders.extend(use_on_oom.then_some(id));
             }

@@ -20,6 +20,10 @@ named_enum! {
         EarlyRelease "early-release",
         /// A living graph's memory was released, or handed to a request outside its pool.
         GraphMemory "graph-memory",
+        /// Another process was given other memory than the block's.
+        BadShare "bad-share",
+        /// An address lost its page outside an allowed wait, so a registration of it went stale.
+        StaleRegistration "stale-registration",
         /// A block lies in another pool than the open scopes say.
         WrongPool "wrong-pool",
         /// A pool's count is not the number of its handles, scopes and graphs.
@@ -134,6 +138,8 @@ named_enum! {
         RecordedStreamDestroyed "recorded-stream-destroyed",
         /// A `use_on_oom` pool lent a block.
         BlockLent "block-lent",
+        /// A block of several pages was sent to another process.
+        PagesShared "pages-shared",
         /// A custom source got a segment back.
         CustomSegmentFreed "custom-segment-freed",
         /// A checkpoint with blocks in it was restored.
@@ -170,8 +176,14 @@ named_enum! {
 }
 
 /// How often each rare path was reached.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Paths([u64; Path::ALL.len()]);
+
+impl Default for Paths {
+    fn default() -> Self {
+        Self([0; Path::ALL.len()])
+    }
+}
 
 impl Paths {
     /// How often one path was reached.

@@ -89,7 +89,14 @@ impl Checker {
 
     pub(super) fn see_device_wait(&mut self, call: Call, device: DeviceId) {
         self.see_host_wait(call, |checker| checker.order.device_end(device));
+        self.note_wait_for(device);
         self.order.finish_device(device);
+    }
+
+    pub(super) fn note_wait_for(&mut self, device: DeviceId) {
+        if self.call.is_open && self.may_wait() {
+            self.devices[device.0 as usize].serial_at_wait = self.last_serial;
+        }
     }
 
     pub(super) fn see_stream_wait(&mut self, queue: QueueId, event: EventHandle) {

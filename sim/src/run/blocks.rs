@@ -34,6 +34,7 @@ impl Runner<'_> {
             Op::RecordAddress { block, offset_bytes, stream } => {
                 self.record(block, Some(offset_bytes), stream)
             }
+            Op::Share { block } => self.share(block),
             Op::Read { block, offset_bytes, size_bytes, stream } => {
                 self.kernel(AccessKind::Read, block, offset_bytes, size_bytes, stream)
             }
@@ -157,6 +158,12 @@ impl Runner<'_> {
             }
         };
         self.command(&command).map(drop)
+    }
+
+    fn share(&mut self, name: BlockName) -> Result<(), Stop> {
+        let BlockId { device, address, .. } = self.names.blocks.get(name)?.id;
+        self.require_allocator()?;
+        self.command(&Command::Share { device, address }).map(drop)
     }
 
     fn kernel(

@@ -50,6 +50,8 @@ vocabulary! {
         RecordAddress "record-address" 4 {
             block: BlockName = Old, offset_bytes: u64 = AT, stream: StreamRef = ON
         }
+        /// Sends whatever is now at the block's address to another process, which maps its memory.
+        Share "share" 3 { block: BlockName = Old }
         /// Queues a kernel that reads a block, by default up to its requested size.
         Read "read" 25 {
             block: BlockName = Old, offset_bytes: u64 = AT,

@@ -3,7 +3,7 @@
 use vramsim_core::device::{
     CurrentDevice, DeviceResult, EventHandle, PhysicalHandle, VirtualMemory,
 };
-use vramsim_core::{DeviceApi, DeviceId, Error, Purpose, Request, Result, Stream};
+use vramsim_core::{Backing, DeviceApi, DeviceId, Error, Purpose, Request, Result, Stream};
 use vramsim_sim::run::{Verdict, run, run_with};
 use vramsim_sim::subject::{Command, Handles, Reply, Subject, tampered};
 use vramsim_sim::{Path, Rule, Watched};
@@ -109,6 +109,41 @@ fn one_page_at_two_addresses_is_one_piece_of_memory() {
     assert_caught(Rule::EarlyReuse, &moved.replace("???", ""), aliasing());
     // Behind a wait the page may move. All that is left to find is that it is never returned.
     assert_caught(Rule::Leak, &moved.replace("???", "wait s for default"), aliasing());
+}
+
+#[test]
+fn a_receiver_must_be_given_the_blocks_own_pages_in_order() {
+    let program = "settings \"expandable_segments:True\"; alloc a 3M; alloc b 50M; share b";
+    let bugs: [fn(&mut Backing); 3] = [
+        |backing| backing.pages.swap(0, 1),
+        |backing| backing.address += PAGE_BYTES,
+        |backing| backing.pages.clear(),
+    ];
+    for bug in bugs {
+        let bug = altering(move |reply| {
+            if let Reply::Backing(backing) = reply {
+                bug(backing);
+            }
+        });
+        assert_caught(Rule::BadShare, program, bug);
+    }
+}
+
+#[test]
+fn under_pytorch_an_address_keeps_its_page_until_an_allowed_wait() {
+    let scenario = scenario("undeclared-uses; set-device 0; alloc a 4M; free a; poll");
+    assert_eq!(run(&scenario, "compact").verdict, Verdict::Passed);
+    let mut first = 0;
+    let bug = tampered(move |real: &mut Handles, command: &Command| {
+        let reply = real.call(command)?;
+        match (command, &reply) {
+            (_, &Reply::Block { address, .. }) => first = address,
+            (Command::Poll { .. }, _) => real.device().unmap(first, 2 * PAGE_BYTES)?,
+            _ => {}
+        }
+        Ok(reply)
+    });
+    assert_eq!(run_with(&scenario, "compact", &bug).broken_rule(), Some(Rule::StaleRegistration));
 }
 
 #[test]

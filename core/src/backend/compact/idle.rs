@@ -1,6 +1,4 @@
 //! The pages that could move now: those that lie wholly inside a free block of the default pool.
-//!
-//! Private pools keep their pages, since graphs and checkpoints know their addresses.
 
 use std::ops::Range;
 
@@ -41,8 +39,7 @@ fn free_blocks(heap: &Heap, size_bytes: u64) -> impl Iterator<Item = BlockId> {
 }
 
 impl IdlePages {
-    /// The pages of this size that the request may take. A private pool's graph may be launched on
-    /// any stream, so without a wait it gets only those that are finished.
+    /// The pages of this size that the request may take.
     pub fn find(
         heap: &Heap,
         progress: &Progress,
@@ -56,10 +53,7 @@ impl IdlePages {
         let runs = free_blocks(heap, page_bytes).filter(has_size).filter_map(|block| {
             let freed =
                 Freed { stream: heap.arena_of(block).stream, stamp: heap.blocks[block].stamp };
-            let needs_wait = match params.pool {
-                PoolSlot::DEFAULT => !progress.is_safe_for(params.stream, freed),
-                _ => !progress.is_finished(freed),
-            };
+            let needs_wait = !progress.is_safe_for(params.stream, freed);
             Some(IdleRun { pages: heap.whole_pages(block)?, block, freed, needs_wait })
         });
         let (runs, withheld) = runs.partition(|run| may_wait || !run.needs_wait);

@@ -73,12 +73,11 @@ pub struct Compact {
     has_met_pressure: bool,
 }
 
-/// Whether the request's pool gets `native`'s segments. Free pages merge, so under `no_split` one
-/// request would take all that the pool has.
+/// Whether the request gets `native`'s plain segments. Libraries export and register the memory of
+/// graphs and other private pools, with calls that refuse mapped pages.
 #[inline(always)]
 fn is_plain(heap: &Heap, params: &AllocParams) -> bool {
-    params.pool != PoolSlot::DEFAULT
-        && (heap.has_custom_source(params) || heap.pools[params.pool].options.no_split)
+    params.pool != PoolSlot::DEFAULT || !heap.settings.maps_pages()
 }
 
 impl Compact {
@@ -337,7 +336,7 @@ impl Policy for Compact {
 
     #[inline(always)]
     fn places(&self, heap: &Heap, params: &AllocParams) -> bool {
-        self.near_limit.applies_to(heap, params)
+        self.near_limit.applies_to(heap, params) && !is_plain(heap, params)
     }
 
     fn place(
@@ -359,7 +358,7 @@ impl Policy for Compact {
 
     #[inline(always)]
     fn should_split(&self, heap: &Heap, params: &AllocParams, id: BlockId) -> bool {
-        !is_plain(heap, params) || Native::PLAIN.should_split(heap, params, id)
+        heap.blocks[id].is_expandable || Native::PLAIN.should_split(heap, params, id)
     }
 
     fn grow(&mut self, heap: &mut Heap, driver: &Driver, params: &AllocParams) -> Attempt {

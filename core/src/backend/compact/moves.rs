@@ -10,7 +10,7 @@ use super::progress::Progress;
 use crate::backend::growth::{GrowError, check_limit};
 use crate::device::{DeviceError, DeviceResult, PhysicalHandle};
 use crate::driver::Driver;
-use crate::heap::{AllocParams, BlockId, Heap, PoolSlot, Resource};
+use crate::heap::{AllocParams, BlockId, Heap, Resource};
 
 /// How one slot, which is a page's worth of addresses, gets its page.
 #[derive(Clone, Copy, Debug)]
@@ -85,10 +85,8 @@ impl Plan {
         let sources = self.moves.iter().filter_map(|step| self.idle.run_at(step.from?));
         let owners: BTreeSet<_> =
             sources.filter(|run| run.needs_wait).map(|run| run.freed.stream).collect();
-        match params.pool {
-            _ if owners.is_empty() => {}
-            PoolSlot::DEFAULT => progress.order_after(heap, driver, params.stream, &owners)?,
-            _ => progress.wait_for_device(heap, driver)?,
+        if !owners.is_empty() {
+            progress.order_after(heap, driver, params.stream, &owners)?;
         }
         let handles = self.map(heap, driver)?;
         Ok(self.update_heap(heap, aliases, params, handles))

@@ -1,7 +1,7 @@
 //! When a job is close enough to its limit for partly used pages to decide whether it fits.
 
 use crate::driver::Driver;
-use crate::heap::{AllocParams, Heap, PoolSlot};
+use crate::heap::{AllocParams, Heap};
 use crate::{Purpose, SizeClass};
 
 /// Splitting starts this many times the stranded bytes short of the limit. A request takes up about
@@ -32,7 +32,7 @@ impl NearLimit {
     pub fn applies_to(&self, heap: &Heap, params: &AllocParams) -> bool {
         self.threshold_bytes.is_some_and(|threshold_bytes| {
             heap.accounting.active_bytes() + params.rounded_bytes > threshold_bytes
-                && (params.class, params.pool) == (SizeClass::Large, PoolSlot::DEFAULT)
+                && params.class == SizeClass::Large
                 && params.purpose == Purpose::Ordinary
         })
     }

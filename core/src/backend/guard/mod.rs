@@ -15,6 +15,7 @@ use super::native::Native;
 use super::page_size::CachedSizes;
 use super::retry::{Miss, Next, Retry};
 use super::{Policy, flush, retry};
+use crate::Backing;
 use crate::device::{DeviceResult, PhysicalHandle};
 use crate::driver::Driver;
 use crate::heap::{AllocParams, BlockId, Flags, Heap, Origin, PoolSlot, Resource};
@@ -152,6 +153,11 @@ impl Policy for Guard {
     fn release_uncached(&mut self, heap: &mut Heap, driver: &Driver, _id: BlockId) -> DeviceResult {
         driver.allow_waits();
         flush::release_pool(self, heap, driver, PoolSlot::DEFAULT, flush::PRIVATE_ORDER)
+    }
+
+    fn backing(&self, heap: &Heap, id: BlockId) -> Backing {
+        let Some(it) = self.mappings.get(&heap.blocks[id].address) else { return heap.backing(id) };
+        Backing { address: it.base, size_bytes: it.mapped_bytes, pages: vec![it.handle] }
     }
 
     fn flush(&mut self, heap: &mut Heap, driver: &Driver) -> DeviceResult {

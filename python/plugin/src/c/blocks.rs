@@ -25,12 +25,42 @@ impl Block {
 unsafe extern "C" fn vramsim_allocate(
     size_bytes: u64,
     stream: TorchStream,
+    on_miss: extern "C" fn(),
     block: &mut Block,
 ) -> Outcome {
     with_plugin(|plugin| {
         // SAFETY: the caller answers for the stream.
         let stream = unsafe { stream.for_request(plugin.core().driver()) };
-        plugin.allocate(size_bytes, stream).map(|made| *block = Block::new(stream.device, made))
+        let made = plugin.allocate(size_bytes, stream, || on_miss());
+        made.map(|made| *block = Block::new(stream.device, made))
+    })
+}
+
+/// # Safety
+///
+/// As for [`TorchStream::introduce`].
+#[unsafe(no_mangle)]
+unsafe extern "C" fn vramsim_allocate_at(
+    size_bytes: u64,
+    stream: TorchStream,
+    address: u64,
+    block: &mut Block,
+) -> Outcome {
+    with_plugin(|plugin| {
+        // SAFETY: the caller answers for the stream.
+        let stream = unsafe { stream.for_request(plugin.core().driver()) };
+        let made = plugin.allocate_at(size_bytes, stream, address);
+        made.map(|made| *block = Block::new(stream.device, made))
+    })
+}
+
+/// The plain allocation or the pages under a block.
+#[unsafe(no_mangle)]
+extern "C" fn vramsim_find_base(address: u64, base: &mut u64, size_bytes: &mut u64) -> Outcome {
+    with_plugin(|plugin| {
+        plugin
+            .backing(address)
+            .map(|found| (*base, *size_bytes) = (found.address, found.size_bytes))
     })
 }
 

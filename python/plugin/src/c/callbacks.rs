@@ -7,10 +7,16 @@ use vramsim_core::{DeviceId, SegmentSource, Stream};
 
 /// Takes each item of a list, which lasts only for the call.
 #[repr(C)]
+#[derive(Debug)]
 pub(super) struct Visitor<T> {
     state: *mut c_void,
     visit: extern "C" fn(*mut c_void, &T),
 }
+
+// SAFETY: the one that outlives its call holds a tracker, which PyTorch calls on any thread.
+unsafe impl<T> Send for Visitor<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Visitor<T> {}
 
 impl<T> Visitor<T> {
     pub fn visit(&self, item: &T) {

@@ -9,10 +9,12 @@ mod callbacks;
 mod failure;
 mod pools;
 mod readings;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod streams;
 
 use std::ffi::{CStr, c_char};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use callbacks::Visitor;
 use failure::{Failure, Kind, Outcome, contain};
@@ -26,23 +28,44 @@ type Plugin = crate::TorchAllocator<CudaDevice>;
 /// Never dropped, since tensors are freed until the process's last moment.
 static PLUGIN: OnceLock<Plugin> = OnceLock::new();
 
-/// Runs a call on the allocator. In the child of a fork its locks may be held, so none is taken.
+/// The changes of settings that came before the start. The lock is held while it starts.
+static EARLY_CHANGES: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// In the child of a fork the allocator's locks may be held, so none may be taken.
+#[inline]
+fn started() -> Result<&'static Plugin, Box<Failure>> {
+    let plugin = PLUGIN.get().ok_or_else(|| {
+        Failure::new(Kind::Other, "CUDA has not started; call torch.cuda.init() first")
+    })?;
+    match vramsim_has_forked() {
+        true => Err(Failure::of(&Error::Forked, &plugin.describe(&Error::Forked))),
+        false => Ok(plugin),
+    }
+}
+
 #[inline]
 fn with_plugin(call: impl FnOnce(&Plugin) -> Result<(), Error>) -> Outcome {
     contain(|| {
-        let plugin = PLUGIN.get().ok_or_else(|| {
-            Failure::new(Kind::Other, "CUDA has not started; call torch.cuda.init() first")
-        })?;
-        let fail = |error| Failure::of(&error, &plugin.describe(&error));
-        if vramsim_has_forked() {
-            return Err(fail(Error::Forked));
-        }
-        call(plugin).map_err(fail)
+        let plugin = started()?;
+        call(plugin).map_err(|error| Failure::of(&error, &plugin.describe(&error)))
     })
 }
 
+/// Follows a string that the program gave PyTorch, now or when CUDA starts. Returns what was not
+/// followed, in words.
+pub fn change_settings(text: &str) -> Vec<String> {
+    let mut early = EARLY_CHANGES.lock().unwrap_or_else(PoisonError::into_inner);
+    match PLUGIN.get() {
+        Some(plugin) => plugin.change_settings(text),
+        None => {
+            early.push(text.to_owned());
+            Vec::new()
+        }
+    }
+}
+
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Pool(u64, u64);
 
 impl From<Pool> for PoolId {
@@ -94,9 +117,12 @@ unsafe extern "C" fn vramsim_start(
             let conf = Conf::parse(&conf.to_string_lossy(), version).map_err(refuse)?;
             let driver = CudaDevice::new().map_err(refuse)?.with_undeclared_uses();
             let plugin = Plugin::new(driver, conf).map_err(refuse)?;
-            for warning in PLUGIN.get_or_init(|| plugin).warnings().map_err(refuse)? {
-                warnings.visit(&warning.as_str().into());
-            }
+            let mut found = plugin.warnings().map_err(refuse)?;
+            let early = EARLY_CHANGES.lock().unwrap_or_else(PoisonError::into_inner);
+            found.extend(early.iter().flat_map(|text| plugin.change_settings(text)));
+            PLUGIN.get_or_init(|| plugin);
+            drop(early);
+            found.iter().for_each(|warning| warnings.visit(&warning.as_str().into()));
         }
         Ok(())
     })

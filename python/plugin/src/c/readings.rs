@@ -1,6 +1,8 @@
-//! Statistics, segments, events and settings. Visitors run with no lock held.
+//! Statistics, segments, events and settings.
 
-use vramsim_core::{Action, Backend, BlockState, DeviceId, SegmentInfo, SizeClass};
+use std::sync::Arc;
+
+use vramsim_core::{Action, BlockState, DeviceId, Observer, SegmentInfo, SizeClass};
 
 use super::callbacks::Visitor;
 use super::{Outcome, Pool, with_plugin};
@@ -66,6 +68,22 @@ extern "C" fn vramsim_read_stats(device: u32, stats: &mut Stats) -> Outcome {
     })
 }
 
+#[repr(C)]
+struct PoolBytes {
+    pool: Pool,
+    reserved_bytes: Family,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramsim_list_pool_bytes(device: u32, visitor: Visitor<PoolBytes>) -> Outcome {
+    with_plugin(|plugin| {
+        for (pool, bytes) in plugin.core().raw().pool_reserved_bytes(DeviceId(device))? {
+            visitor.visit(&PoolBytes { pool: pool.into(), reserved_bytes: family(&bytes) });
+        }
+        Ok(())
+    })
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn vramsim_reset_peaks(device: u32) -> Outcome {
     with_plugin(|plugin| plugin.core().reset_peak_stats(DeviceId(device)))
@@ -93,11 +111,13 @@ struct Segment {
     pool: Pool,
     pieces: *const Piece,
     piece_count: usize,
+    /// The same in each rank that makes the same segments in the same order.
+    serial: u32,
     is_large: bool,
     is_expandable: bool,
 }
 
-fn visit_segment(segment: &SegmentInfo, visitor: &Visitor<Segment>) {
+fn visit_segment(segment: &SegmentInfo, serial: u32, visitor: &Visitor<Segment>) {
     let pieces = segment.blocks.iter().map(|block| Piece {
         address: block.address,
         size_bytes: block.size_bytes,
@@ -113,6 +133,7 @@ fn visit_segment(segment: &SegmentInfo, visitor: &Visitor<Segment>) {
         pool: segment.pool.into(),
         pieces: pieces.as_ptr(),
         piece_count: pieces.len(),
+        serial,
         is_large: segment.size_class == SizeClass::Large,
         is_expandable: segment.is_expandable,
     });
@@ -122,15 +143,12 @@ fn visit_segment(segment: &SegmentInfo, visitor: &Visitor<Segment>) {
 extern "C" fn vramsim_list_segments(device: u32, visitor: Visitor<Segment>) -> Outcome {
     with_plugin(|plugin| {
         let segments = plugin.core().segments(DeviceId(device))?;
-        segments.iter().for_each(|segment| visit_segment(segment, &visitor));
+        let serials = plugin.core().raw().segment_serials(DeviceId(device))?;
+        for segment in &segments {
+            let found = serials.range(..=segment.address).next_back();
+            visit_segment(segment, found.map_or(0, |(_, &serial)| serial), &visitor);
+        }
         Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn vramsim_segment_of(address: u64, visitor: Visitor<Segment>) -> Outcome {
-    with_plugin(|plugin| {
-        plugin.segment_of(address).map(|segment| visit_segment(&segment, &visitor))
     })
 }
 
@@ -148,6 +166,7 @@ const ACTIONS: [Action; 9] = [
 ];
 
 #[repr(C)]
+#[derive(Debug)]
 struct Event {
     /// An index into `ACTIONS`.
     action: usize,
@@ -169,14 +188,24 @@ extern "C" fn vramsim_take_events(device: u32, visitor: Visitor<Event>) -> Outco
     with_plugin(|plugin| {
         let mut events = Vec::new();
         plugin.core().drain_history(DeviceId(device), &mut events)?;
-        for vramsim_core::Event { action, address, size_bytes, stream, pool, .. } in events {
-            if let Some(action) = ACTIONS.iter().position(|&known| known == action) {
-                let (stream, pool) = (stream.0, pool.into());
-                visitor.visit(&Event { action, address, size_bytes, stream, pool });
-            }
-        }
+        events.iter().for_each(|event| visitor.observe(event));
         Ok(())
     })
+}
+
+impl Observer for Visitor<Event> {
+    fn observe(&self, event: &vramsim_core::Event) {
+        let vramsim_core::Event { action, address, size_bytes, stream, pool, .. } = *event;
+        if let Some(action) = ACTIONS.iter().position(|&known| known == action) {
+            self.visit(&Event { action, address, size_bytes, stream: stream.0, pool: pool.into() });
+        }
+    }
+}
+
+/// This visitor is kept for ever, and runs under the device's lock.
+#[unsafe(no_mangle)]
+extern "C" fn vramsim_observe(device: u32, visitor: Visitor<Event>) -> Outcome {
+    with_plugin(|plugin| plugin.core().raw().observe(DeviceId(device), Arc::new(visitor)))
 }
 
 #[repr(C)]
@@ -184,7 +213,6 @@ struct Settings {
     max_split_bytes: u64,
     collection_threshold: f64,
     divisions: [u64; 16],
-    is_native: bool,
     expandable_segments: bool,
     reuse_during_capture: bool,
 }
@@ -192,13 +220,12 @@ struct Settings {
 #[unsafe(no_mangle)]
 extern "C" fn vramsim_read_settings(settings: &mut Settings) -> Outcome {
     with_plugin(|plugin| {
-        let read = &plugin.conf.settings;
+        let read = plugin.core().settings()?;
         *settings = Settings {
             max_split_bytes: read.max_split_bytes().unwrap_or(u64::MAX),
             collection_threshold: read.collection_threshold().unwrap_or(0.0),
             divisions: read.divisions().try_into().unwrap_or_default(),
-            is_native: read.backend() == Backend::Native,
-            expandable_segments: read.expandable_segments(),
+            expandable_segments: read.maps_pages(),
             reuse_during_capture: read.reuse_during_capture(),
         };
         Ok(())

@@ -1,0 +1,89 @@
+//! Sending a block to another process, and receiving one.
+
+use vramsim_core::device::{CurrentDevice, DeviceResult};
+use vramsim_core::{DeviceApi, DeviceId};
+use vramsim_gpu::{CudaDevice, ReceivedPages, ShareError};
+
+use super::callbacks::Visitor;
+use super::failure::{Failure, Kind, contain};
+use super::{Outcome, Text, started, with_plugin};
+use crate::handle;
+
+struct Received {
+    pages: ReceivedPages,
+    device: DeviceId,
+}
+
+fn on_device<T>(
+    driver: &CudaDevice,
+    device: DeviceId,
+    call: impl FnOnce() -> T,
+) -> DeviceResult<T> {
+    let callers = driver.current_device()?;
+    driver.set_current_device(CurrentDevice::Device(device))?;
+    let result = call();
+    // A thread that had no context keeps this one, as it would after a call to the runtime.
+    if callers != CurrentDevice::None {
+        driver.set_current_device(callers)?;
+    }
+    Ok(result)
+}
+
+/// Gives the handle of the pages under a block. A plain allocation has none of this kind.
+#[unsafe(no_mangle)]
+extern "C" fn vramsim_share_pages(address: u64, visitor: Visitor<Text>) -> Outcome {
+    contain(|| {
+        let plugin = started()?;
+        let backing =
+            plugin.backing(address).map_err(|it| Failure::of(&it, &plugin.describe(&it)))?;
+        let Some(page_bytes) = backing.size_bytes.checked_div(backing.pages.len() as u64) else {
+            return Ok(());
+        };
+        let shared = plugin.core().driver().share_pages(&backing.pages).map_err(|error| {
+            let message = format!(
+                "vramsim's allocator cannot send this tensor: {error}. Allocate it after \
+                 torch.cuda.memory._set_allocator_settings(\"expandable_segments:False\")."
+            );
+            Failure::new(Kind::Other, &message)
+        })?;
+        let handle = handle::write(&shared, page_bytes, plugin.conf.settings.torch_version());
+        visitor.visit(&Text { bytes: handle.as_ptr(), length: handle.len() });
+        Ok(())
+    })
+}
+
+/// Maps the pages of a handle. It leaves `received` null if our allocator did not write the handle.
+///
+/// # Safety
+///
+/// `handle` must point to that many bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn vramsim_receive(
+    handle: Text,
+    device: u32,
+    received: &mut Option<Box<Received>>,
+    address: &mut u64,
+) -> Outcome {
+    // SAFETY: the caller promises the bytes.
+    let handle = unsafe { std::slice::from_raw_parts(handle.bytes, handle.length) };
+    contain(|| {
+        let Some((shared, page_bytes)) = handle::read(handle) else { return Ok(()) };
+        let (driver, device) = (started()?.core().driver(), DeviceId(device));
+        let pages = on_device(driver, device, || driver.receive_pages(&shared, page_bytes));
+        let pages = pages.unwrap_or_else(|error| Err(error.into())).map_err(|error| {
+            let kind = if matches!(error, ShareError::NoSender) { Kind::Gone } else { Kind::Other };
+            Failure::new(kind, &format!("vramsim's allocator cannot receive this tensor: {error}"))
+        })?;
+        *address = pages.address;
+        *received = Some(Box::new(Received { pages, device }));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramsim_close_received(received: Box<Received>) -> Outcome {
+    with_plugin(|plugin| {
+        let (driver, Received { pages, device }) = (plugin.core().driver(), *received);
+        Ok(on_device(driver, device, || driver.close_received(pages))??)
+    })
+}
