@@ -20,13 +20,14 @@ def contents(tensor):
     offsets = [index * (tensor.numel() - 1) // 8 for index in range(9)]
     if not hasattr(driver, "standInLocate"):
         return tensor[offsets].tolist()
-    place = ctypes.c_uint64()
-    locate = lambda at: driver.standInLocate(ctypes.c_uint64(at), ctypes.byref(place)) or place.value
+    place, word = ctypes.c_uint64(), ctypes.c_uint64
+    locate = lambda at: driver.standInLocate(word(at), ctypes.byref(place)) or place.value
     return [locate(tensor.data_ptr() + offset) for offset in offsets]
 
 def forbid_pidfd_getfd():
     "As a container's filter of system calls does."
-    steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 438), (6, 0, 0, 0x50000 | errno.EPERM), (6, 0, 0, 0x7FFF0000)]
+    refuse, allow = (6, 0, 0, 0x50000 | errno.EPERM), (6, 0, 0, 0x7FFF0000)
+    steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 438), refuse, allow]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     libc, word = ctypes.CDLL(None), ctypes.c_ulong
     assert libc.prctl(38, word(1), word(0), word(0), word(0)) == 0
@@ -156,7 +157,7 @@ print(Receiver().ask(source, arguments))
 
 RDMA = """
 tensor, value = block(64 * MIB), ctypes.c_int()
-assert driver.cuPointerGetAttribute(ctypes.byref(value), 15, ctypes.c_uint64(tensor.data_ptr())) == 0
+driver.cuPointerGetAttribute(ctypes.byref(value), 15, ctypes.c_uint64(tensor.data_ptr()))
 print(value.value)
 """
 

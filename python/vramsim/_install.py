@@ -97,7 +97,7 @@ def _follow_settings(torch: ModuleType, conf: str) -> None:
     """Passes on to our allocator what the program tells PyTorch's at run time."""
     names = [name for name in SETTERS if hasattr(torch._C, name)]
     theirs = getattr(torch._C, names[0])
-    # NCCL's registration hook, which cannot handle mapped pages, asks PyTorch's settings about them.
+    # NCCL's registration hook cannot handle mapped pages, and asks PyTorch's settings about them.
     if _native.maps_pages(conf):
         theirs("expandable_segments:True")
 

@@ -97,6 +97,7 @@ def test_a_recorded_stream_holds_a_block_back():
 def test_a_stream_that_takes_anothers_pages_follows_users_that_were_never_recorded():
     if IS_PLAIN or IS_GUARDED:
         pytest.skip("only compact moves pages between streams")
+    limit(100)
     owner, third = torch.cuda.Stream(), torch.cuda.Stream()
     with torch.cuda.stream(owner):
         block = mib(64)
