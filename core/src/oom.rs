@@ -13,6 +13,8 @@ pub enum Refusal {
     Limit,
     /// The driver has too little free memory.
     Driver,
+    /// Growing would pass the device's size, and `throw_on_cudamalloc_oom` allows no flush.
+    Rejected,
     /// No device could hold a request of this size.
     AbsurdSize,
 }
@@ -79,6 +81,9 @@ impl fmt::Display for OutOfMemory {
             (Refusal::AbsurdSize, _) => write!(f, "is larger than any device.")?,
             (Refusal::Limit, Some(limit_bytes)) => {
                 write!(f, "needs {segment} more, which passes the {} limit.", Bytes(limit_bytes))?;
+            }
+            (Refusal::Rejected, _) => {
+                write!(f, "needs {segment} more, and throw_on_cudamalloc_oom allows no flush.")?;
             }
             _ => write!(f, "needs {segment} more, which the driver refused.")?,
         }

@@ -6,10 +6,10 @@
 
 use std::sync::Arc;
 
-use crate::SegmentSource;
 use crate::device::{DeviceError, DeviceResult};
 use crate::driver::Driver;
 use crate::heap::Resource;
+use crate::{Refusal, SegmentSource};
 
 /// What a suspended request returns. No caller sees it.
 const SUSPENDED: DeviceError = DeviceError::Unsupported;
@@ -33,6 +33,8 @@ pub struct SourceCalls {
     /// The step at which the request last tried to grow.
     pub step: usize,
     pub has_resumed: bool,
+    /// What refused the request and how much it needed, once it has no step left.
+    pub refused: Option<(Refusal, u64)>,
     is_suspended: bool,
     wanted: Option<(Arc<dyn SegmentSource>, u64)>,
     answer: Option<DeviceResult<SourceSegment>>,

@@ -103,6 +103,9 @@ pub struct Stats {
     pub num_device_alloc: u64,
     /// Segment frees and page unmappings.
     pub num_device_free: u64,
+    /// Requests that `throw_on_cudamalloc_oom` failed, which are not among `num_ooms`. PyTorch has
+    /// this key from 2.12 on.
+    pub num_oom_rejections: u64,
     /// The maximum split size that the allocator was built with.
     pub max_split_size: Option<u64>,
     /// Memory that is no longer reserved but that the driver failed to take back. It is offered
@@ -111,7 +114,7 @@ pub struct Stats {
 }
 
 impl Stats {
-    /// Every key of `torch.cuda.memory_stats()`, with its value.
+    /// Every key of PyTorch 2.11's `torch.cuda.memory_stats()`, with its value.
     pub fn to_torch_keys(&self) -> BTreeMap<String, i64> {
         let signed = |value: u64| i64::try_from(value).unwrap_or(i64::MAX);
         let mut stats = self.clone();
@@ -135,6 +138,7 @@ impl Stats {
 
     pub(crate) fn reset_totals(&mut self) {
         self.for_each_counter(|_, _, counter| (counter.allocated, counter.freed) = (0, 0));
+        self.num_oom_rejections = 0;
         for (_, total) in self.totals() {
             *total = 0;
         }

@@ -1,7 +1,7 @@
 //! One device's heap and back end, and the path of a request through them.
 
 use crate::backend::{AnyBackend, Policy, Refused, obtain, release_retired_pool};
-use crate::device::{DeviceError, DeviceResult};
+use crate::device::{DeviceError, DeviceResult, ThreadId};
 use crate::driver::Driver;
 use crate::heap::{AllocParams, BlockId, Flags, Heap, PoolSlot, State};
 use crate::settings::{ALIGNMENT_BYTES, MAX_REQUEST_BYTES};
@@ -32,16 +32,26 @@ impl DeviceCache {
     }
 
     /// Serves a request that needs nothing of the driver, or else changes nothing.
-    pub fn allocate_warm(&mut self, request: &Request) -> Option<Allocation> {
-        let is_usual = (1..=MAX_REQUEST_BYTES).contains(&request.size_bytes);
-        if !is_usual || self.heap.uses.has_pending() || self.heap.pools.has_open_scope() {
+    #[inline]
+    pub fn allocate_warm(
+        &mut self,
+        request: &Request,
+        thread: impl Fn() -> ThreadId,
+    ) -> Option<Allocation> {
+        let heap = &mut self.heap;
+        if !(1..=MAX_REQUEST_BYTES).contains(&request.size_bytes) || heap.uses.has_pending() {
             return None;
         }
-        let params = self.heap.params(request, PoolSlot::DEFAULT);
-        let found = self.backend.find_free(&self.heap, &params, params.pool);
-        let id = found.filter(|_| !self.backend.places(&self.heap, &params))?;
-        self.backend.count_search(&mut self.heap, &params);
-        Some(self.allocate_from(id, &params, self.backend.should_split(&self.heap, &params, id)))
+        let pool = match heap.pools.has_open_scope() {
+            true => heap.pools.route_warm(request, thread(), heap.rules.newest_scope_wins)?,
+            false => PoolSlot::DEFAULT,
+        };
+        // One choice of back end here, and not one for each of its calls, saves a tenth.
+        match &self.backend {
+            AnyBackend::Native(backend) => allocate_cached(backend, heap, request, pool),
+            AnyBackend::Compact(backend) => allocate_cached(backend, heap, request, pool),
+            backend => allocate_cached(backend, heap, request, pool),
+        }
     }
 
     pub fn is_cached(&self, request: &Request) -> bool {
@@ -60,8 +70,7 @@ impl DeviceCache {
         let Some(id) = id.filter(|&id| !heap.blocks[id].flags.has(Flags::NEEDS_DRIVER)) else {
             return false;
         };
-        heap.begin_free(id);
-        heap.complete_free(id);
+        heap.free_at_once(id);
         true
     }
 
@@ -77,7 +86,7 @@ impl DeviceCache {
         let params = self.heap.params(request, self.route(driver, request)?);
         let found = if has_resumed { None } else { self.search(driver, &params)? };
         let id = found.map_or_else(|| self.obtain(driver, &params), Ok)?;
-        Ok(self.allocate_from(id, &params, self.splits(id, &params)))
+        Ok(self.allocate_from(id, &params))
     }
 
     pub fn allocate_at(
@@ -102,32 +111,26 @@ impl DeviceCache {
         let found = heap.block_covering(address).filter(holds);
         let id = found.ok_or(Error::AddressNotFree { address, size_bytes })?;
         let id = self.heap.split_free_at(id, address);
-        Ok(self.allocate_from(id, &params, self.splits(id, &params)))
+        Ok(self.allocate_from(id, &params))
     }
 
-    fn splits(&self, id: BlockId, params: &AllocParams) -> bool {
+    fn allocate_from(&mut self, id: BlockId, params: &AllocParams) -> Allocation {
         let (block, pool) = (&self.heap.blocks[id], self.heap.arena_of(id).pool);
-        if self.heap.pools[pool].options.no_split {
+        let splits = if self.heap.pools[pool].options.no_split {
             false
         } else if block.flags.has(Flags::TRANSIENT) {
             // Another block in a plain segment would keep it from going back to the driver.
             block.is_expandable
         } else {
             self.backend.should_split(&self.heap, params, id)
-        }
+        };
+        self.heap.allocate_from(id, params, splits)
     }
 
     fn search(&mut self, driver: &Driver, params: &AllocParams) -> DeviceResult<Option<BlockId>> {
         self.backend.count_search(&mut self.heap, params);
         let placed = self.backend.place(&mut self.heap, driver, params)?;
         Ok(placed.or_else(|| self.backend.find_free(&self.heap, params, params.pool)))
-    }
-
-    #[inline(always)]
-    fn allocate_from(&mut self, id: BlockId, params: &AllocParams, splits: bool) -> Allocation {
-        let whole_bytes = self.heap.blocks[id].size_bytes;
-        let size_bytes = std::hint::select_unpredictable(splits, params.rounded_bytes, whole_bytes);
-        self.heap.allocate_block(id, size_bytes, params.requested_bytes, params.tag)
     }
 
     /// Gets a free block for a request that missed the cache.
@@ -239,4 +242,18 @@ impl DeviceCache {
             false => Ok(PoolSlot::DEFAULT),
         }
     }
+}
+
+#[inline(never)]
+fn allocate_cached(
+    backend: &impl Policy,
+    heap: &mut Heap,
+    request: &Request,
+    pool: PoolSlot,
+) -> Option<Allocation> {
+    let params = heap.params(request, pool);
+    let id = backend.find_free(heap, &params, pool).filter(|_| !backend.places(heap, &params))?;
+    backend.count_search(heap, &params);
+    let splits = backend.should_split(heap, &params, id);
+    Some(heap.allocate_from(id, &params, splits))
 }

@@ -113,7 +113,8 @@ impl DeviceCache {
         runs: &[SegmentInfo],
     ) -> Result<u64> {
         let page_bytes = self.heap.settings.page_bytes(params.class);
-        let range = self.heap.reserve_range(driver, params, page_bytes, u64::MAX)?;
+        let range =
+            self.heap.reserve_range(driver, params, page_bytes, self.heap.settings.range_size)?;
         let (address, range_bytes) =
             (self.heap.blocks[range].address, self.heap.blocks[range].size_bytes);
         let is_whole_pages = |run: &SegmentInfo| {

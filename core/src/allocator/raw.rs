@@ -30,7 +30,9 @@ impl<D: DeviceApi> Raw<'_, D> {
     /// The same if that needs nothing of the driver. Otherwise nothing changes.
     #[inline]
     pub fn allocate_warm(&self, request: Request) -> Option<Allocation> {
-        self.shared.warm_cache(request.stream.device)?.allocate_warm(&request)
+        self.shared
+            .warm_cache(request.stream.device)?
+            .allocate_warm(&request, || self.shared.api.thread_id())
     }
 
     /// Whether the pool that the request [names](Request::in_pool) has a free block for it.
@@ -231,11 +233,22 @@ impl<D: DeviceApi> Raw<'_, D> {
     /// Ends a pool's scope on a device, whether or not it is the newest.
     pub fn end_scope(&self, device: DeviceId, id: PoolId) -> Result<()> {
         let mut global = self.shared.global()?;
-        if !self.shared.cache(device)?.heap.pools.close_scope(id) {
+        let mut cache = self.shared.cache(device)?;
+        if !cache.heap.pools.close_scope(id) {
             return Err(Error::ScopeNotOpen { pool: id, device });
         }
+        let settles = cache.heap.settles_at_scope_end();
+        drop(cache);
         let was_last = global.pools.remove_scope(id)?;
-        self.retire_if(was_last, id)
+        self.retire_if(was_last, id)?;
+        drop(global);
+        if settles {
+            self.shared.drive(device, |cache, driver| {
+                cache.heap.settle_pool(driver, &mut cache.backend, id);
+                Ok(())
+            })?;
+        }
+        Ok(())
     }
 
     /// The caller holds the global lock, so nobody can create the id again meanwhile.

@@ -1,6 +1,6 @@
 //! Who holds each private pool. There is one count per pool, whatever devices it is used on.
 
-use std::collections::BTreeMap;
+use rustc_hash::FxHashMap;
 
 use crate::{Error, PoolId, PoolOptions, Result};
 
@@ -15,7 +15,8 @@ struct Record {
 /// A pool is listed for exactly as long as its count is above zero.
 #[derive(Clone, Debug, Default)]
 pub struct Registry {
-    pools: BTreeMap<PoolId, Record>,
+    /// Never iterated, so hash order decides nothing.
+    pools: FxHashMap<PoolId, Record>,
     /// No id with a larger second half was ever used.
     last_number: u64,
 }

@@ -21,6 +21,7 @@ pub struct Refused {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GrowError {
     OverLimit,
+    Rejected,
     Device(DeviceError),
 }
 
@@ -48,6 +49,7 @@ pub fn outcome(attempt: Result<BlockId, GrowError>, segment_bytes: u64) -> Attem
     let by = match attempt {
         Ok(id) => return Ok(Ok(id)),
         Err(GrowError::OverLimit) => Refusal::Limit,
+        Err(GrowError::Rejected) => Refusal::Rejected,
         Err(GrowError::Device(DeviceError::OutOfMemory)) => Refusal::Driver,
         Err(GrowError::Device(error)) => return Err(error),
     };

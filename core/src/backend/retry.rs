@@ -33,6 +33,9 @@ pub fn obtain<B: Policy>(
     driver: &Driver,
     params: &AllocParams,
 ) -> Attempt {
+    if let Some((by, segment_bytes)) = driver.source_calls.borrow().refused {
+        return Ok(Err(Refused { by, segment_bytes }));
+    }
     let mut miss = Miss { heap, driver, params, flushed: Ok(()) };
     let mut refused = Refused { by: Refusal::Driver, segment_bytes: params.rounded_bytes };
     let resumed = Some(driver.source_calls.borrow()).filter(|it| it.has_resumed).map(|it| it.step);
@@ -51,10 +54,15 @@ pub fn obtain<B: Policy>(
         driver.source_calls.borrow_mut().free_first()?;
         match backend.grow(miss.heap, driver, params)? {
             Ok(id) => return Ok(Ok(id)),
+            Err(latest) if latest.by == Refusal::Rejected => return Ok(Err(latest)),
             Err(latest) => refused = latest,
         }
     }
-    miss.flushed.and(miss.heap.flush_release_queue(driver)).map(|()| Err(refused))
+    miss.flushed.and(miss.heap.flush_release_queue(driver))?;
+    // The error reports the device's free memory, so sources first take back what is theirs.
+    let calls = &mut *driver.source_calls.borrow_mut();
+    calls.refused = Some((refused.by, refused.segment_bytes));
+    calls.free_first().map(|()| Err(refused))
 }
 
 /// Takes one of `steps`, for [`Policy::take_step`].

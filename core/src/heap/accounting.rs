@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::blocks::{Block, Flags};
-use super::gauge::Gauge;
+use super::gauge::Gauges;
 use super::pools::Arena;
 use crate::{Action, Event, Family, Observer, PoolId, Stats, Tag};
 
@@ -12,9 +12,13 @@ use crate::{Action, Event, Family, Observer, PoolId, Stats, Tag};
 pub struct Accounting {
     /// All but the families that the gauges hold.
     pub stats: Stats,
-    gauges: Gauges,
+    /// The number and the size of the allocated blocks, the same for the active ones, and what
+    /// those requested.
+    in_use: Gauges<5>,
+    /// The number and the size of the free blocks that share their segment.
+    fragments: Gauges<2>,
     /// What each private pool has reserved. As in PyTorch, a pool stays listed after its end.
-    pool_bytes: BTreeMap<PoolId, Gauge>,
+    pool_bytes: BTreeMap<PoolId, Gauges<1>>,
     history: VecDeque<Event>,
     /// Zero turns recording off.
     history_limit: usize,
@@ -23,72 +27,46 @@ pub struct Accounting {
     is_recording: bool,
 }
 
-/// The families that change on the warm path.
-#[derive(Clone, Debug, Default)]
-struct Gauges {
-    allocation: Gauge,
-    allocated_bytes: Gauge,
-    active: Gauge,
-    active_bytes: Gauge,
-    requested_bytes: Gauge,
-    inactive_split: Gauge,
-    inactive_split_bytes: Gauge,
-}
-
-impl Gauges {
-    fn each(&mut self) -> [&mut Gauge; 7] {
-        [
-            &mut self.allocation,
-            &mut self.allocated_bytes,
-            &mut self.active,
-            &mut self.active_bytes,
-            &mut self.requested_bytes,
-            &mut self.inactive_split,
-            &mut self.inactive_split_bytes,
-        ]
-    }
-}
+const ACTIVE_BYTES: usize = 3;
 
 impl Accounting {
     pub fn stats(&self) -> Stats {
-        let gauges = &self.gauges;
+        let [allocation, allocated_bytes, active, active_bytes, requested_bytes] =
+            self.in_use.families();
+        let [inactive_split, inactive_split_bytes] = self.fragments.families();
         Stats {
-            allocation: gauges.allocation.family(),
-            allocated_bytes: gauges.allocated_bytes.family(),
-            active: gauges.active.family(),
-            active_bytes: gauges.active_bytes.family(),
-            requested_bytes: gauges.requested_bytes.family(),
-            inactive_split: gauges.inactive_split.family(),
-            inactive_split_bytes: gauges.inactive_split_bytes.family(),
+            allocation,
+            allocated_bytes,
+            active,
+            active_bytes,
+            requested_bytes,
+            inactive_split,
+            inactive_split_bytes,
             ..self.stats
         }
     }
 
     pub fn pool_bytes(&self) -> BTreeMap<PoolId, Family> {
-        self.pool_bytes.iter().map(|(&pool, gauge)| (pool, gauge.family())).collect()
+        self.pool_bytes.iter().map(|(&pool, gauge)| (pool, gauge.families()[0])).collect()
     }
 
     #[inline]
     pub fn active_bytes(&self) -> u64 {
-        self.gauges.active_bytes.total()
+        self.in_use.total(ACTIVE_BYTES)
     }
 
     pub fn reset_peaks(&mut self) {
         self.stats.reset_peaks();
-        self.gauges
-            .each()
-            .into_iter()
-            .chain(self.pool_bytes.values_mut())
-            .for_each(Gauge::reset_peaks);
+        self.in_use.reset_peaks();
+        self.fragments.reset_peaks();
+        self.pool_bytes.values_mut().for_each(Gauges::reset_peaks);
     }
 
     pub fn reset_totals(&mut self) {
         self.stats.reset_totals();
-        self.gauges
-            .each()
-            .into_iter()
-            .chain(self.pool_bytes.values_mut())
-            .for_each(Gauge::reset_totals);
+        self.in_use.reset_totals();
+        self.fragments.reset_totals();
+        self.pool_bytes.values_mut().for_each(Gauges::reset_totals);
     }
 
     pub fn set_history_limit(&mut self, max_events: usize) {
@@ -135,12 +113,8 @@ impl Accounting {
 
     #[inline(always)]
     pub fn allocated(&mut self, arena: &Arena, block: &Block) {
-        let (gauges, class) = (&mut self.gauges, block.class);
-        gauges.allocation.increase(class, 1);
-        gauges.allocated_bytes.increase(class, block.size_bytes);
-        gauges.active.increase(class, 1);
-        gauges.active_bytes.increase(class, block.size_bytes);
-        gauges.requested_bytes.increase(class, block.requested_bytes);
+        let Block { size_bytes, requested_bytes, .. } = *block;
+        self.in_use.increase(block.class, [1, size_bytes, 1, size_bytes, requested_bytes]);
         if block.flags.has(Flags::OVERSIZE) {
             self.stats.oversize_allocations.increase(1);
         }
@@ -148,9 +122,19 @@ impl Accounting {
     }
 
     #[inline(always)]
+    pub fn freed_at_once<'a>(&mut self, arena: impl Fn() -> &'a Arena, block: &Block) {
+        let Block { size_bytes, requested_bytes, .. } = *block;
+        if self.is_recording | block.flags.has(Flags::OVERSIZE) {
+            self.free_requested(arena(), block);
+            self.free_completed(arena(), block);
+        } else {
+            self.in_use.decrease(block.class, [1, size_bytes, 1, size_bytes, requested_bytes]);
+        }
+    }
+
+    #[inline(always)]
     pub fn free_requested(&mut self, arena: &Arena, block: &Block) {
-        self.gauges.allocation.decrease(block.class, 1);
-        self.gauges.allocated_bytes.decrease(block.class, block.size_bytes);
+        self.in_use.decrease(block.class, [1, block.size_bytes, 0, 0, 0]);
         if block.flags.has(Flags::OVERSIZE) {
             self.stats.oversize_allocations.decrease(1);
         }
@@ -160,9 +144,7 @@ impl Accounting {
 
     #[inline(always)]
     pub fn free_completed(&mut self, arena: &Arena, block: &Block) {
-        self.gauges.active.decrease(block.class, 1);
-        self.gauges.active_bytes.decrease(block.class, block.size_bytes);
-        self.gauges.requested_bytes.decrease(block.class, block.requested_bytes);
+        self.in_use.decrease(block.class, [0, 0, 1, block.size_bytes, block.requested_bytes]);
         let action = Action::FreeCompleted;
         self.record_in(arena, action, block.address, block.requested_bytes, block.tag);
     }
@@ -171,7 +153,7 @@ impl Accounting {
     pub fn grew(&mut self, arena: &Arena, block: &Block, tag: Tag) {
         if arena.pool_id.is_private() {
             let gauge = self.pool_bytes.entry(arena.pool_id).or_default();
-            gauge.increase(block.class, block.size_bytes);
+            gauge.increase(block.class, [block.size_bytes]);
         }
         self.stats.segment.increase(block.class, u64::from(!block.is_expandable));
         let action = if block.is_expandable { Action::SegmentMap } else { Action::SegmentAlloc };
@@ -181,7 +163,7 @@ impl Accounting {
     /// Notes that `block` has lost its memory.
     pub fn shrank(&mut self, arena: &Arena, block: &Block, tag: Tag) {
         if let Some(gauge) = self.pool_bytes.get_mut(&arena.pool_id) {
-            gauge.decrease(block.class, block.size_bytes);
+            gauge.decrease(block.class, [block.size_bytes]);
         }
         self.stats.segment.decrease(block.class, u64::from(!block.is_expandable));
         let action = if block.is_expandable { Action::SegmentUnmap } else { Action::SegmentFree };
@@ -192,9 +174,8 @@ impl Accounting {
     #[inline(always)]
     pub fn fragments_changed(&mut self, block: &Block, before: Fragments, after: Fragments) {
         if !block.is_expandable {
-            let gauges = &mut self.gauges;
-            gauges.inactive_split.replace(block.class, before.count, after.count);
-            gauges.inactive_split_bytes.replace(block.class, before.size_bytes, after.size_bytes);
+            let [before, after] = [before, after].map(|it| [it.count, it.size_bytes]);
+            self.fragments.replace(block.class, before, after);
         }
     }
 }

@@ -85,7 +85,7 @@ pub struct Block {
     pub higher: Option<BlockId>,
     /// Its place in the free index or, while it is allocated, in the table of those.
     pub tree: TreeLinks,
-    /// Orders free blocks of one size ahead of their address: zero, or the segment's age.
+    /// Orders free blocks of one size ahead of their address: zero, or an age.
     pub tie_rank: u32,
     pub arena: ArenaId,
     pub tag: Tag,
@@ -179,14 +179,12 @@ impl Blocks {
     pub fn split(&mut self, id: BlockId, low_bytes: u64) -> BlockId {
         let high = self.vacant.unwrap_or_else(|| self.add_vacant());
         self.vacant = self[high].higher;
-        self.records.copy_within(id.index()..=id.index(), high.index());
         let low = &mut self[id];
-        let above = low.higher.replace(high);
-        low.size_bytes = low_bytes;
-        let rest = &mut self[high];
-        (rest.address, rest.lower) = (rest.address + low_bytes, Some(id));
-        rest.size_bytes -= low_bytes;
-        self.or_sentinel(above).lower = Some(high);
+        let (address, size_bytes) = (low.address + low_bytes, low.size_bytes - low_bytes);
+        let rest = Block { address, size_bytes, lower: Some(id), ..*low };
+        (low.size_bytes, low.higher) = (low_bytes, Some(high));
+        self[high] = rest;
+        self.or_sentinel(rest.higher).lower = Some(high);
         high
     }
 

@@ -37,8 +37,9 @@ pub struct FreeIndex {
 #[inline]
 fn bin_of(size_bytes: u64) -> usize {
     // A float's bits are its exponent and then its leading digits, which is just what names a bin.
+    // The signed conversion is one instruction. A size with the top bit set still gets the last bin.
     let bits = |size_bytes: u64| (size_bytes as i64 as f64).to_bits();
-    let above_least = bits(size_bytes.min(i64::MAX as u64)).saturating_sub(bits(ALIGNMENT_BYTES));
+    let above_least = bits(size_bytes).saturating_sub(bits(ALIGNMENT_BYTES));
     let shift = f64::MANTISSA_DIGITS - 1 - BINS_PER_DOUBLING_LOG2;
     ((above_least >> shift) as usize).min(BINS - 1)
 }

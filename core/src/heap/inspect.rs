@@ -101,7 +101,9 @@ impl Heap {
             Err(error @ DeviceError::Sticky { .. }) => return error.into(),
             memory => memory.ok(),
         };
-        if params.purpose == Purpose::Ordinary {
+        if refusal == Refusal::Rejected {
+            self.accounting.stats.num_oom_rejections += 1;
+        } else if params.purpose == Purpose::Ordinary {
             self.accounting.stats.num_ooms += 1;
             self.accounting.record(Event {
                 action: Action::Oom,

@@ -12,7 +12,10 @@ use crate::driver::Driver;
 enum Cap {
     None,
     /// Kept as a fraction until needed, since asking for the device's size creates its context.
-    Fraction(f64),
+    Fraction {
+        fraction: f64,
+        rounds: bool,
+    },
     Bytes(u64),
 }
 
@@ -28,8 +31,8 @@ impl Limit {
         Self { cap: limit_bytes.map_or(Cap::None, Cap::Bytes), equivalent: 0..=u64::MAX }
     }
 
-    pub fn of_fraction(fraction: f64) -> Self {
-        Self { cap: Cap::Fraction(fraction), equivalent: 0..=u64::MAX }
+    pub fn of_fraction(fraction: f64, rounds: bool) -> Self {
+        Self { cap: Cap::Fraction { fraction, rounds }, equivalent: 0..=u64::MAX }
     }
 
     #[inline]
@@ -39,8 +42,9 @@ impl Limit {
 
     /// Turns a fraction into bytes. It must come before any comparison.
     pub fn resolve(&mut self, driver: &Driver) -> DeviceResult<Option<u64>> {
-        if let Cap::Fraction(fraction) = self.cap {
-            self.cap = Cap::Bytes(share(fraction, driver.device()?.memory_info()?.total_bytes));
+        if let Cap::Fraction { fraction, rounds } = self.cap {
+            let bytes = fraction * driver.device()?.memory_info()?.total_bytes as f64;
+            self.cap = Cap::Bytes(if rounds { bytes.round() } else { bytes } as u64);
         }
         Ok(self.bytes())
     }

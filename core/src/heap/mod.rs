@@ -80,6 +80,8 @@ pub struct Heap {
     pub release_queue: ReleaseQueue,
     last_serial: u32,
     segments_made: u32,
+    /// The latest `tie_rank` that was given out.
+    last_rank: u32,
     /// Each free block is stamped with this when it becomes free. The back end advances it.
     pub clock: u32,
 }
@@ -105,6 +107,7 @@ impl Heap {
             release_queue: ReleaseQueue::default(),
             last_serial: 0,
             segments_made: 0,
+            last_rank: 0,
             clock: 0,
         };
         heap.accounting.stats.max_split_size = settings.max_split_bytes;
@@ -118,7 +121,9 @@ impl Heap {
 
     pub fn set_fraction(&mut self, fraction: Option<f64>) {
         let is_limit = |&share: &f64| share < 1.0 || self.rules.whole_device_fraction_is_a_limit;
-        self.limit = fraction.filter(is_limit).map_or(Limit::of_bytes(None), Limit::of_fraction);
+        let limit =
+            fraction.filter(is_limit).map(|it| Limit::of_fraction(it, self.rules.rounds_limit));
+        self.limit = limit.unwrap_or(Limit::of_bytes(None));
     }
 
     /// Whether frees that need an event, and flushes, must be put off as they are in a capture.

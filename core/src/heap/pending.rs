@@ -13,7 +13,7 @@ use super::blocks::{BlockId, Flags, State};
 use super::pools::PoolSlot;
 use crate::device::{CaptureNode, DeviceError, DeviceResult, EventHandle};
 use crate::driver::Driver;
-use crate::{DeviceId, DeviceStream, Result, Stream};
+use crate::{DeviceId, DeviceStream, PoolId, Result, Stream};
 
 /// Called when the free of a [transient](Flags::TRANSIENT) block completes, with the free block
 /// that it became part of.
@@ -123,6 +123,30 @@ impl Heap {
         backend: &mut dyn ReleaseTransient,
     ) -> DeviceResult {
         if self.pools.is_capturing() { Ok(()) } else { self.record_deferred(driver, backend) }
+    }
+
+    /// Whether the end of a scope has frees to [settle](Self::settle_pool).
+    pub fn settles_at_scope_end(&self) -> bool {
+        !self.uses.deferred.is_empty()
+            && self.rules.scope_end_settles_frees
+            && self.settings.reuse_during_capture()
+            && !self.pools.is_capturing()
+    }
+
+    /// [`Self::settle_deferred`] for one pool's blocks. What fails stays deferred.
+    pub fn settle_pool(
+        &mut self,
+        driver: &Driver,
+        backend: &mut dyn ReleaseTransient,
+        pool: PoolId,
+    ) {
+        let deferred = std::mem::take(&mut self.uses.deferred).into_iter();
+        let (own, mut others): (Vec<_>, _) =
+            deferred.partition(|&id| self.arena_of(id).pool_id == pool);
+        self.uses.deferred = own;
+        let _ = self.settle_deferred(driver, backend);
+        others.append(&mut self.uses.deferred);
+        self.uses.deferred = others;
     }
 
     pub fn poll_before_request(

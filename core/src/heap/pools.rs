@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut};
 
+use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::blocks::{ArenaId, BlockId};
 use super::free_index::FreeIndex;
-use crate::device::DeviceResult;
+use crate::device::{CaptureId, DeviceResult, ThreadId};
 use crate::driver::Driver;
 use crate::{PoolId, PoolOptions, Request, Route, SizeClass, Stream};
 
@@ -69,7 +70,7 @@ impl DevicePool {
 #[derive(Clone, Debug)]
 pub struct Pools {
     table: Slab<DevicePool>,
-    private: BTreeMap<PoolId, PoolSlot>,
+    private: FxHashMap<PoolId, PoolSlot>,
     /// The private pools that have `use_on_oom`.
     lenders: BTreeSet<PoolId>,
     arenas: Slab<Arena>,
@@ -95,7 +96,10 @@ impl Pools {
 
     /// The private pools that satisfy `wanted`, in id order.
     pub fn private_where(&self, wanted: impl Fn(&DevicePool) -> bool) -> Vec<PoolSlot> {
-        self.private.values().copied().filter(|&slot| wanted(&self[slot])).collect()
+        let mut slots: Vec<_> = self.private.values().copied().collect();
+        slots.retain(|&slot| wanted(&self[slot]));
+        slots.sort_unstable_by_key(|&slot| self[slot].id);
+        slots
     }
 
     /// The pools whose free blocks the default pool may borrow, in id order.
@@ -189,19 +193,43 @@ impl Pools {
         request: &Request,
         newest_wins: bool,
     ) -> DeviceResult<PoolSlot> {
-        let capture = match self.scopes.iter().any(|(_, route)| matches!(route, Route::Capture(_)))
-        {
+        let capture = match self.has_capture_route() {
             true => driver.device()?.capture_status(request.stream.stream)?,
             false => None,
         };
-        let thread = driver.any_device().thread_id();
+        Ok(self.accepting(request, driver.any_device().thread_id(), capture, newest_wins))
+    }
+
+    /// The same, unless the driver must be asked or the pool has rules of its own for a free block.
+    #[inline(never)]
+    pub fn route_warm(
+        &self,
+        request: &Request,
+        thread: ThreadId,
+        newest_wins: bool,
+    ) -> Option<PoolSlot> {
+        let slot = self.accepting(request, thread, None, newest_wins);
+        (!self.has_capture_route() && !self[slot].options.no_split).then_some(slot)
+    }
+
+    fn has_capture_route(&self) -> bool {
+        self.scopes.iter().any(|(_, route)| matches!(route, Route::Capture(_)))
+    }
+
+    fn accepting(
+        &self,
+        request: &Request,
+        thread: ThreadId,
+        capture: Option<CaptureId>,
+        newest_wins: bool,
+    ) -> PoolSlot {
         let mut accepting = self.scopes.iter().filter(|&&(slot, route)| match route {
             Route::Thread(owner) => owner == thread,
             Route::Capture(id) => Some(id) == capture,
             Route::Named { .. } => self[slot].id == request.pool,
         });
         let chosen = if newest_wins { accepting.next_back() } else { accepting.next() };
-        Ok(chosen.map_or(PoolSlot::DEFAULT, |&(slot, _)| slot))
+        chosen.map_or(PoolSlot::DEFAULT, |&(slot, _)| slot)
     }
 }
 

@@ -10,18 +10,24 @@ use super::segments::{Origin, Segment};
 use crate::Tag;
 use crate::device::{DeviceError, DeviceResult};
 use crate::driver::Driver;
+use crate::settings::RangeSize;
 
 impl Heap {
-    /// Reserves addresses for an eighth more than the device holds, or `most_bytes` if that is less,
-    /// as one unmapped block.
+    /// Reserves addresses for an eighth more than the device holds, or `most` if that is less, as one
+    /// unmapped block.
     pub fn reserve_range(
         &mut self,
         driver: &Driver,
         params: &AllocParams,
         page_bytes: u64,
-        most_bytes: u64,
+        most: Option<RangeSize>,
     ) -> DeviceResult<BlockId> {
         let total_bytes = driver.device()?.memory_info()?.total_bytes;
+        let most_bytes = match most {
+            None => u64::MAX,
+            Some(RangeSize::Bytes(size_bytes)) => size_bytes,
+            Some(RangeSize::Share(share)) => (share * total_bytes as f64) as u64,
+        };
         let size_bytes = total_bytes.saturating_add(total_bytes / 8).min(most_bytes).max(1);
         let size_bytes = size_bytes.checked_next_multiple_of(page_bytes);
         let size_bytes = size_bytes.ok_or(DeviceError::OutOfMemory)?;
@@ -161,6 +167,7 @@ impl Heap {
             self.unlist_unmapped(higher);
             self.blocks.merge(id, higher);
         }
+        self.blocks[id].tie_rank = block.tie_rank;
         self.list_unmapped(id);
         id
     }
@@ -207,10 +214,12 @@ impl Heap {
         if address < part.start {
             let below = id;
             id = self.blocks.split(below, part.start - address);
+            self.renew_rank(below);
             list(self, below);
         }
         if part.end < self.blocks[id].end() {
             let above = self.blocks.split(id, part.end - part.start);
+            self.renew_rank(above);
             list(self, above);
         }
         id

@@ -8,6 +8,7 @@ use super::params::AllocParams;
 use super::release_queue::Resource;
 use crate::device::DeviceResult;
 use crate::driver::Driver;
+use crate::settings::Ties;
 use crate::{SegmentSource, Tag};
 
 /// One driver allocation, or the reserved addresses of an expandable segment.
@@ -60,11 +61,12 @@ impl Heap {
     ) -> BlockId {
         let is_expandable = matches!(origin, Origin::Pages(_));
         let arena = self.pools.add_segment(params.pool, params.class, params.stream);
+        self.last_rank = self.last_rank.wrapping_add(1);
         let serial = self.segments_made;
         self.segments_made = serial.wrapping_add(1);
         let first = self.blocks.insert(Block {
             is_expandable,
-            tie_rank: if self.rules.ties_go_to_oldest_segment { self.segments_made } else { 0 },
+            tie_rank: if self.rules.ties == Ties::LowestAddress { 0 } else { self.last_rank },
             ..Block::whole(address, size_bytes, arena, params.class)
         });
         let counts_as_oversize = !is_expandable && self.settings.is_oversize(size_bytes);

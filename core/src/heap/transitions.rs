@@ -3,6 +3,8 @@
 use super::Heap;
 use super::accounting::Fragments;
 use super::blocks::{Block, BlockId, Flags, State};
+use super::params::AllocParams;
+use crate::settings::Ties;
 use crate::{Allocation, Tag};
 
 impl Heap {
@@ -16,8 +18,24 @@ impl Heap {
         self.pools[block.arena].free.insert(&mut self.blocks, id);
     }
 
+    /// Under PyTorch 2.12's order, makes an unlisted block the youngest.
+    pub(super) fn renew_rank(&mut self, id: BlockId) {
+        if self.rules.ties == Ties::OldestBlock {
+            self.last_rank = self.last_rank.wrapping_add(1);
+            self.blocks[id].tie_rank = self.last_rank;
+        }
+    }
+
     pub(super) fn unlist_free(&mut self, id: BlockId) {
         self.pools[self.blocks[id].arena].free.remove(&mut self.blocks, id);
+    }
+
+    /// Allocates a free block for a request: all of it, or just enough if it `splits`.
+    #[inline(always)]
+    pub fn allocate_from(&mut self, id: BlockId, params: &AllocParams, splits: bool) -> Allocation {
+        let whole_bytes = self.blocks[id].size_bytes;
+        let size_bytes = std::hint::select_unpredictable(splits, params.rounded_bytes, whole_bytes);
+        self.allocate_block(id, size_bytes, params.requested_bytes, params.tag)
     }
 
     /// Allocates the low `size_bytes` of a free block. The rest, if any, stays free.
@@ -42,6 +60,10 @@ impl Heap {
             }
             after.add(&blocks[rest]);
             arena.free.insert(blocks, rest);
+            if self.rules.ties == Ties::OldestBlock {
+                self.last_rank = self.last_rank.wrapping_add(1);
+                blocks[id].tie_rank = self.last_rank;
+            }
         }
         self.allocated.insert(blocks, id);
         self.last_serial = self.last_serial.wrapping_add(1);
@@ -52,6 +74,16 @@ impl Heap {
         accounting.fragments_changed(block, before, after);
         accounting.allocated(arena, block);
         Allocation { address: block.address, size_bytes, serial: self.last_serial }
+    }
+
+    /// [`Self::begin_free`] and [`Self::complete_free`] in one.
+    #[inline(always)]
+    pub fn free_at_once(&mut self, id: BlockId) {
+        self.allocated.remove(&mut self.blocks, id);
+        let block = &mut self.blocks[id];
+        self.accounting.freed_at_once(|| &self.pools[block.arena], block);
+        block.flags = Flags::NONE;
+        self.coalesce(id);
     }
 
     /// Takes a block from its caller. It is pending until [`Self::complete_free`].
@@ -76,7 +108,7 @@ impl Heap {
     #[inline(always)]
     pub(super) fn coalesce(&mut self, mut id: BlockId) -> BlockId {
         let blocks = &mut self.blocks;
-        let Block { lower, higher, arena, .. } = blocks[id];
+        let Block { lower, higher, arena, tie_rank, .. } = blocks[id];
         let index = &mut self.pools[arena].free;
         let (mut before, mut after) = (Fragments::default(), Fragments::default());
         let [lower, higher] = [lower, higher].map(|side| blocks.in_state(side, State::Free));
@@ -92,7 +124,7 @@ impl Heap {
             blocks.merge(id, higher);
         }
         let block = &mut blocks[id];
-        (block.state, block.stamp) = (State::Free, self.clock);
+        (block.state, block.stamp, block.tie_rank) = (State::Free, self.clock, tie_rank);
         after.add(block);
         self.accounting.fragments_changed(block, before, after);
         index.insert(blocks, id);

@@ -14,7 +14,7 @@ pub enum ValueKind {
     Fraction,
     /// A whole number.
     Count,
-    /// A power of two, or a list of them by size.
+    /// A power of two, or a list in brackets.
     Divisions,
     /// The name of a [`Backend`].
     Backend,
@@ -236,6 +236,38 @@ const KEYS: &[Key] = &[
             "Blocks that other streams used can be reused within a capture.",
         )
     },
+    Key {
+        backends: NATIVE,
+        read: |value, to| value.boolean().map(|it| to.rejects_early = it),
+        ..flag(
+            "throw_on_cudamalloc_oom",
+            torch(12),
+            "A request that would pass the device's size fails at once, with no flush.",
+        )
+    },
+    Key {
+        backends: NATIVE,
+        accepts: "a share of the device above 0, or a number of GiB with G after it",
+        default: "1.125",
+        read: |value, to| value.range_size().map(|it| to.range_size = it.or(to.range_size)),
+        ..share(
+            "expandable_segments_reserve",
+            torch(15),
+            "An expandable segment reserves addresses for {}, which bounds one request.",
+        )
+    },
+    Key {
+        kind: ValueKind::Divisions,
+        backends: NATIVE,
+        accepts: "a list of names and sizes, such as [serving:0.5,copies:4G]",
+        default: "none",
+        read: |value, _| value.range_sizes(),
+        ..flag(
+            "expandable_segments_reserve_by_class",
+            torch(15),
+            "Streams that C++ code has put in a class reserve {}.",
+        )
+    },
     flag("release_lock_on_cudamalloc", torch(2), UNLOCKED),
     flag("release_lock_on_hipmalloc", torch(2), UNLOCKED),
     Key { backends: &[], ..flag("pinned_use_cuda_host_register", torch(2), REGISTERED) },
@@ -270,6 +302,30 @@ const KEYS: &[Key] = &[
             torch(10),
             "{} MiB of pinned host memory is set aside for small requests.",
         )
+    },
+    Key {
+        backends: &[],
+        ..flag(
+            "pinned_free_catch_all",
+            torch(12),
+            "An error in freeing pinned host memory is caught.",
+        )
+    },
+    Key {
+        backends: &[],
+        default: "unlimited",
+        read: |value, _| value.integer(|_| true).map(drop),
+        ..size(
+            "pinned_max_round_threshold_mb",
+            torch(13),
+            "Pinned requests above {} MiB are not rounded up to a power of two.",
+        )
+    },
+    Key {
+        backends: &[],
+        default: "unlimited",
+        read: |value, _| value.integer(|_| true).map(drop),
+        ..size("pinned_max_cached_size_mb", torch(13), "Pinned blocks above {} MiB are not cached.")
     },
     Key {
         backends: COMPACT,

@@ -16,8 +16,8 @@ pub use keys::{Key, ValueKind};
 use parse::Dialect;
 pub use sizes::ALIGNMENT_BYTES;
 pub(crate) use sizes::MAX_REQUEST_BYTES;
-pub(crate) use version::Rules;
 pub use version::{ParseVersionError, TorchVersion};
+pub(crate) use version::{Rules, Ties};
 
 /// One slot per power of two from 1 MiB to 32 GiB.
 const DIVISION_SLOTS: usize = 16;
@@ -96,6 +96,14 @@ pub enum Warning {
     },
 }
 
+/// How many addresses an expandable segment reserves.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum RangeSize {
+    /// Of the device's memory.
+    Share(f64),
+    Bytes(u64),
+}
+
 /// Valid settings for an allocator.
 ///
 /// ```
@@ -115,12 +123,16 @@ pub struct Settings {
     max_rounding_bytes: Option<u64>,
     collection_threshold: Option<f64>,
     divisions: [u64; DIVISION_SLOTS],
+    /// Whether any of those rounds, which saves each request a logarithm.
+    has_divisions: bool,
     expandable_segments: bool,
     /// `compact` has been told `expandable_segments:False`.
     is_switched_to_plain: bool,
     memory_fraction: Option<f64>,
     /// `None` leaves it to the back end.
     reuse_during_capture: Option<bool>,
+    pub(crate) rejects_early: bool,
+    pub(crate) range_size: Option<RangeSize>,
     pub(crate) slack: Option<f64>,
     pub(crate) compact_page_bytes: Option<u64>,
     pub(crate) guards_blocks: bool,
@@ -138,10 +150,13 @@ impl Default for Settings {
             max_rounding_bytes: None,
             collection_threshold: None,
             divisions: [0; DIVISION_SLOTS],
+            has_divisions: false,
             expandable_segments: false,
             is_switched_to_plain: false,
             memory_fraction: None,
             reuse_during_capture: None,
+            rejects_early: false,
+            range_size: None,
             slack: None,
             compact_page_bytes: None,
             guards_blocks: false,
@@ -225,15 +240,20 @@ impl Settings {
     pub(crate) fn rules(&self) -> Rules {
         let rules = self.torch_version.rules();
         match self.backend {
-            Backend::Compact => {
-                Rules { any_scope_counts_as_a_capture: false, splitting_resets_age: false, ..rules }
-            }
+            Backend::Compact => Rules {
+                any_scope_counts_as_a_capture: false,
+                splitting_resets_age: false,
+                scope_end_settles_frees: false,
+                ties: Ties::LowestAddress,
+                ..rules
+            },
             Backend::Native | Backend::CudaMallocAsync => rules,
         }
     }
 
     fn with(mut self, text: &str, dialect: Dialect) -> Result<Self, SettingsError> {
         parse::apply(&mut self, text, dialect)?;
+        self.has_divisions = self.divisions.iter().any(|&count| count > 1);
         self.is_switched_to_plain &= self.backend == Backend::Compact && !self.guards_blocks;
         self.expandable_segments &= self.backend != Backend::Compact;
         Ok(self)

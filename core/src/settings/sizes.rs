@@ -25,6 +25,9 @@ impl Settings {
     /// The power of two that sizes near this one are multiples of.
     #[inline]
     pub(crate) fn rounding_step_bytes(&self, size_bytes: u64) -> u64 {
+        if !self.has_divisions {
+            return ALIGNMENT_BYTES;
+        }
         let magnitude = size_bytes.max(1).ilog2();
         let slot = (magnitude.saturating_sub(20) as usize).min(DIVISION_SLOTS - 1);
         match self.divisions[slot] {

@@ -1,7 +1,7 @@
 //! Reading one key's value, as PyTorch does.
 
 use super::tokens::{leading_decimal, leading_integer};
-use super::{Backend, DIVISION_SLOTS, SettingsError};
+use super::{Backend, DIVISION_SLOTS, RangeSize, SettingsError};
 
 type Parsed<T> = Result<T, SettingsError>;
 
@@ -63,6 +63,30 @@ impl Value<'_> {
     pub fn mebibytes(&mut self, is_valid: impl FnOnce(u64) -> bool) -> Parsed<u64> {
         let to_bytes = |mebibytes: u64| mebibytes.min(u64::MAX >> 20) << 20;
         self.integer(|mebibytes| is_valid(to_bytes(mebibytes))).map(to_bytes)
+    }
+
+    /// A share of the device, or GiB with a `G`. PyTorch only warns of any other word.
+    pub fn range_size(&mut self) -> Parsed<Option<RangeSize>> {
+        self.read(|token| {
+            let gibibytes = token.strip_suffix(['G', 'g']);
+            let number = gibibytes.unwrap_or(token).parse::<f64>().ok();
+            Some(number.filter(|it| it.is_finite() && *it > 0.0).map(|number| match gibibytes {
+                Some(_) => RangeSize::Bytes((number * f64::from(1 << 30)) as u64),
+                None => RangeSize::Share(number),
+            }))
+        })
+    }
+
+    /// A list of names, each with a [`Self::range_size`].
+    pub fn range_sizes(&mut self) -> Parsed<()> {
+        self.read(|token| (token == "[").then_some(()))?;
+        while !self.take_if("]") {
+            self.read(|_name| Some(()))?;
+            self.read(|token| (token == ":").then_some(()))?;
+            self.range_size()?;
+            self.take_if(",");
+        }
+        Ok(())
     }
 
     pub fn divisions(&mut self, slots: &mut [u64; DIVISION_SLOTS], skips_last: bool) -> Parsed<()> {

@@ -1,5 +1,6 @@
 //! PyTorch releases, and every rule that differs between them.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 
@@ -28,7 +29,13 @@ impl TorchVersion {
             whole_device_fraction_is_a_limit: self < Self::new(2, 10),
             borrows_before_flushing: self >= Self::new(2, 11),
             borrows_as_plain: self >= Self::new(2, 10),
-            ties_go_to_oldest_segment: self > Self::new(2, 11),
+            ties: match self.cmp(&Self::new(2, 12)) {
+                Ordering::Less => Ties::LowestAddress,
+                Ordering::Equal => Ties::OldestBlock,
+                Ordering::Greater => Ties::OldestSegment,
+            },
+            scope_end_settles_frees: self >= Self::new(2, 12),
+            rounds_limit: self >= Self::new(2, 13),
             any_scope_counts_as_a_capture: self < Self::new(2, 13),
             splitting_resets_age: true,
         }
@@ -65,6 +72,16 @@ impl FromStr for TorchVersion {
     }
 }
 
+/// Which of several free blocks of one size is taken first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ties {
+    LowestAddress,
+    /// The allocated part of a split block is new. A merge has the age of the block that caused it.
+    OldestBlock,
+    /// Within that segment, the lowest.
+    OldestSegment,
+}
+
 /// What a release does. The allocator asks these flags and never compares versions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Rules {
@@ -82,8 +99,11 @@ pub(crate) struct Rules {
     pub borrows_before_flushing: bool,
     /// A borrowed block is found and split as if segments were not expandable.
     pub borrows_as_plain: bool,
-    /// Free blocks of one size are ordered by their segment's age before their address.
-    pub ties_go_to_oldest_segment: bool,
+    pub ties: Ties,
+    /// If blocks are reused within a capture, the end of a pool's scope settles its deferred frees.
+    pub scope_end_settles_frees: bool,
+    /// A fraction of the device is rounded to the nearest byte, and not down.
+    pub rounds_limit: bool,
     /// Frees and flushes are put off while any pool's scope is open, and not only during a capture.
     pub any_scope_counts_as_a_capture: bool,
     /// What is left of a free block counts as freed just now.

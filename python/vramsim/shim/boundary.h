@@ -20,10 +20,14 @@ using Outcome = std::unique_ptr<Failure, DropFailure>;
 
 inline std::string to_string(const Text& text) { return {text.bytes, text.length}; }
 
+inline bool is_oom(const Failure& failure) {
+  return failure.kind == Failure::Kind::OutOfMemory || failure.kind == Failure::Kind::Rejected;
+}
+
 inline void check(const Outcome& failure) {
   if (C10_LIKELY(!failure)) return;
   const std::string message = to_string(failure->message);
-  TORCH_CHECK_WITH(OutOfMemoryError, failure->kind != Failure::Kind::OutOfMemory, message);
+  TORCH_CHECK_WITH(OutOfMemoryError, !is_oom(*failure), message);
   TORCH_CHECK(false, message);
 }
 

@@ -49,6 +49,9 @@ inline DeviceStats to_stats(const Stats& ours) {
   stats.num_sync_all_streams = ours.num_sync_all_streams;
   stats.num_device_alloc = ours.num_device_alloc;
   stats.num_device_free = ours.num_device_free;
+#if TORCH_MINOR >= 12
+  stats.num_oom_rejections = ours.num_oom_rejections;
+#endif
   stats.max_split_size = ours.max_split_size;
   return stats;
 }

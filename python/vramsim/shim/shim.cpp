@@ -287,8 +287,10 @@ class Shim final : public theirs::CUDAAllocator {
   }
 #endif
 #if TORCH_MINOR >= 12
-  // This serves a PyTorch setting that rejects requests early, which our allocator never does.
-  void attachOomRejectionObserver(theirs::OomRejectionObserver) override {}
+  void attachOomRejectionObserver(theirs::OomRejectionObserver observer) override {
+    const std::lock_guard lock(observers_mutex_);
+    rejection_observers_.push_back(std::move(observer));
+  }
   Stack getContextForPointer(const void* pointer) override {
     Block block{};
     return Outcome(vramsim_find(to_address(pointer), &block)) ? nullptr : history_.stack_of(block);
@@ -336,9 +338,7 @@ class Shim final : public theirs::CUDAAllocator {
     Block block{};
     const auto allocate = [&] { return vramsim_allocate(size_bytes, stream, ask_for_frees, &block); };
     const Outcome failure(history_.around(stream.device, RecordContext::STATE, allocate));
-    if (failure && failure->kind == Failure::Kind::OutOfMemory) {
-      report(*failure, size_bytes, stream.device);
-    }
+    if (failure && is_oom(*failure)) report(*failure, size_bytes, stream.device);
     check(failure);
     return announce(block);
   }
@@ -365,9 +365,13 @@ class Shim final : public theirs::CUDAAllocator {
     c10::reportOutOfMemoryToProfiler(size_bytes, stats.allocated_bytes->current,
                                      stats.reserved_bytes->current, {c10::kCUDA, device});
     std::unique_lock lock(observers_mutex_);
-    const auto observers = observers_;
+    const bool is_rejection = oom.kind == Failure::Kind::Rejected;
+    const auto observers = is_rejection ? rejection_observers_ : observers_;
     lock.unlock();
-    for (const auto& tell : observers) tell(device, oom.wanted_bytes, oom.allowed_bytes, oom.free_bytes);
+    for (const auto& tell : observers) {
+      is_rejection ? tell(device, oom.wanted_bytes, stats.reserved_bytes->current, oom.allowed_bytes)
+                   : tell(device, oom.wanted_bytes, oom.allowed_bytes, oom.free_bytes);
+    }
   }
 
   static void tell_profiler(const Block& block, int64_t sign) {
@@ -401,7 +405,7 @@ class Shim final : public theirs::CUDAAllocator {
   History history_;
   Receiver receiver_;
   std::mutex observers_mutex_;
-  std::vector<theirs::OutOfMemoryObserver> observers_;
+  std::vector<theirs::OutOfMemoryObserver> observers_, rejection_observers_;
 };
 
 // Never deleted, since tensors are freed until the process's last moment.

@@ -12,7 +12,7 @@ struct Text {
 };
 
 struct Failure {
-  enum class Kind : uint32_t { Other, OutOfMemory, Gone } kind;
+  enum class Kind : uint32_t { Other, OutOfMemory, Gone, Rejected } kind;
   Text message;
   uint64_t wanted_bytes, allowed_bytes, free_bytes;
 };
@@ -41,7 +41,7 @@ struct Stats {
   Counter allocated_bytes[3], reserved_bytes[3], active_bytes[3], inactive_split_bytes[3];
   Counter requested_bytes[3], oversize_allocations, oversize_segments;
   uint64_t num_alloc_retries, num_ooms, num_sync_all_streams, num_device_alloc, num_device_free;
-  uint64_t max_split_size;
+  uint64_t num_oom_rejections, max_split_size;
 };
 
 struct PoolBytes {

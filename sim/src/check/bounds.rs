@@ -35,7 +35,8 @@ impl Checker {
     pub(super) fn check_limit(&mut self, device: DeviceId) {
         let Some(limit_bytes) = self.limit_bytes(device) else { return };
         let excess_bytes = self.memory.committed_bytes(device).saturating_sub(limit_bytes);
-        if excess_bytes == 0 {
+        // From 2.13 on, PyTorch rounds a share to the nearest byte.
+        if excess_bytes <= matches!(self.devices[device.0 as usize].cap, Cap::Fraction(_)).into() {
             return;
         }
         // PyTorch tests the size of a plain segment, and then maps whole pages.

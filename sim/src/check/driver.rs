@@ -138,7 +138,11 @@ impl Checker {
             DeviceIdle => self.see_device_wait(Call::SynchronizeDevice, device),
             Seen::StreamMade(stream) => drop(self.order.add_queue(device.stream(stream))),
             Seen::RangeMade(address) => self.keep(Token::Addresses(address), device),
-            Seen::RangeGone(address) => drop(self.memory.tokens.remove(&Token::Addresses(address))),
+            Seen::RangeGone(address) => {
+                // A range that the settings keep too small for the request refuses it.
+                self.call.was_refused_memory |= self.promises.has_small_ranges;
+                self.memory.tokens.remove(&Token::Addresses(address));
+            }
             PoolMade(pool) => {
                 self.devices[device.0 as usize].has_driver_pools = true;
                 self.keep(Token::Pool(pool), device);

@@ -20,6 +20,9 @@ impl Checker {
         let unread = memory.map_or(u64::MAX, |info| info.total_bytes);
         let free_bytes = self.call.free_bytes.or((!self.call.was_refused_memory).then_some(unread));
         let Some(free_bytes) = free_bytes.filter(|_| !self.has_faults) else { return };
+        if self.promises.has_small_ranges {
+            return;
+        }
         let is_workspace = request.purpose == Purpose::Workspace;
         let growth = self.growth(request.size_bytes, pool, !is_workspace);
         let fits = |released_bytes: u64| {

@@ -41,6 +41,10 @@ pub(super) struct Promises {
     may_round_up: bool,
     /// `compact` has been told `expandable_segments:False`.
     is_plain: bool,
+    /// A request may fail by `throw_on_cudamalloc_oom`.
+    pub rejects_early: bool,
+    /// A request may be too large for a range of addresses.
+    pub has_small_ranges: bool,
 }
 
 impl Promises {
@@ -79,6 +83,8 @@ impl Promises {
         if setting::<String>(settings, "expandable_segments").is_some() {
             self.is_plain = !is_true(settings, "expandable_segments");
         }
+        self.rejects_early |= is_true(settings, "throw_on_cudamalloc_oom");
+        self.has_small_ranges |= settings.contains("expandable_segments_reserve:");
         self.may_round_up |= settings.contains("roundup_power2_divisions");
     }
 

@@ -109,9 +109,9 @@ impl Checker {
             Command::EmptyCache | Command::DropAllocator => true,
             // Any handle may be the last, and take the whole allocator with it.
             _ if self.is_dropped => true,
-            Command::DropPool { pool: holder } | Command::Leave { scope: holder } => {
-                self.pools.is_last_holder(holder)
-            }
+            Command::DropPool { pool } => self.pools.is_last_holder(pool),
+            // From PyTorch 2.12 on, the end of a scope records the events that it held back.
+            Command::Leave { .. } => true,
             _ => false,
         }
     }
@@ -346,7 +346,7 @@ impl Checker {
                     self.report(Rule::Workspace, format!("an offered workspace failed: {error}"));
                 }
                 let is_real = self.is_real_oom(request, oom);
-                if is_real && oom.refusal != Refusal::AbsurdSize {
+                if is_real && !matches!(oom.refusal, Refusal::AbsurdSize | Refusal::Rejected) {
                     self.check_oom(oom);
                 }
                 is_real
@@ -369,6 +369,9 @@ impl Checker {
         if oom.refusal == Refusal::AbsurdSize {
             self.paths.reach(Path::AbsurdSize);
             return request.size_bytes > LARGEST_DEVICE_BYTES;
+        }
+        if oom.refusal == Refusal::Rejected {
+            return self.promises.rejects_early;
         }
         let state = &mut self.devices[request.stream.device.0 as usize];
         let is_workspace = request.purpose == Purpose::Workspace;

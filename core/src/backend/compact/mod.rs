@@ -48,6 +48,7 @@ use super::{Policy, flush, retry};
 use crate::device::{DeviceError, DeviceResult};
 use crate::driver::Driver;
 use crate::heap::{AllocParams, BlockId, Heap, PoolSlot};
+use crate::settings::RangeSize;
 use crate::{SizeClass, Stream};
 
 /// With less memory than this, pages are as small as the device allows.
@@ -287,13 +288,11 @@ impl Compact {
     ) -> DeviceResult<BlockId> {
         let total_bytes = self.sizes.0.map_or(0, |sizes| sizes.total_bytes);
         let ranges = heap.arena_for(params, params.pool).map_or(0, |arena| arena.segment_count);
-        let most_bytes = match heap.range_bytes() / FULL_SIZE_RANGES < total_bytes {
-            true => u64::MAX,
-            false => {
-                ((SMALL_RANGE_PAGES * page_bytes) << ranges.min(20)).max(2 * params.rounded_bytes)
-            }
-        };
-        heap.reserve_range(driver, params, page_bytes, most_bytes)
+        let small_bytes =
+            ((SMALL_RANGE_PAGES * page_bytes) << ranges.min(20)).max(2 * params.rounded_bytes);
+        let is_small = heap.range_bytes() / FULL_SIZE_RANGES >= total_bytes;
+        let most = is_small.then_some(RangeSize::Bytes(small_bytes));
+        heap.reserve_range(driver, params, page_bytes, most)
     }
 
     fn move_pages(

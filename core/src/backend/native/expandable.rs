@@ -9,12 +9,14 @@ pub fn grow(heap: &mut Heap, driver: &Driver, params: &AllocParams) -> DeviceRes
     let mut id = match find_room(heap, params) {
         Some(id) => id,
         None => {
-            heap.reserve_range(driver, params, heap.settings.page_bytes(params.class), u64::MAX)?
+            let page_bytes = heap.settings.page_bytes(params.class);
+            heap.reserve_range(driver, params, page_bytes, heap.settings.range_size)?
         }
     };
     if heap.blocks[id].is_whole_segment() && heap.blocks[id].size_bytes < params.rounded_bytes {
-        // A new range is larger than the device, so a request that it cannot hold never fits.
+        // No later range would be larger, so the request never fits.
         heap.release_range_if_unused(id);
+        heap.try_flush_release_queue(driver);
         return Err(DeviceError::OutOfMemory);
     }
     // Maps enough of an unmapped block's low end to cover a size, or all of it.

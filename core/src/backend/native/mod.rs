@@ -8,7 +8,7 @@ mod expandable;
 mod release;
 mod search;
 
-use super::growth::{self, Attempt};
+use super::growth::{self, Attempt, GrowError};
 use super::retry::{Miss, Next, Retry};
 use super::{Policy, flush, retry};
 use crate::SizeClass;
@@ -68,11 +68,10 @@ impl Policy for Native {
         growth::make_room(heap, driver, expands)?;
         // Like PyTorch, test the size of a plain segment even when pages will be mapped instead.
         let segment_bytes = heap.settings.segment_bytes(params.rounded_bytes);
-        let attempt =
-            growth::check_limit(heap, driver, segment_bytes).and_then(|()| match expands {
-                true => Ok(expandable::grow(heap, driver, params)?),
-                false => Ok(heap.add_plain_segment(driver, params, segment_bytes)?),
-            });
+        let attempt = check_room(heap, driver, segment_bytes).and_then(|()| match expands {
+            true => Ok(expandable::grow(heap, driver, params)?),
+            false => Ok(heap.add_plain_segment(driver, params, segment_bytes)?),
+        });
         growth::outcome(attempt, segment_bytes)
     }
 
@@ -104,6 +103,19 @@ impl Policy for Native {
         assert_eq!(heap.uncommitted_bytes, 0, "all that native reserves counts against the limit");
         heap.check_invariants(0);
     }
+}
+
+/// `throw_on_cudamalloc_oom` goes by the fraction in the settings, whatever the limit is by now.
+fn check_room(heap: &mut Heap, driver: &Driver, size_bytes: u64) -> Result<(), GrowError> {
+    growth::check_limit(heap, driver, size_bytes)?;
+    if heap.settings.rejects_early {
+        let total_bytes = driver.device()?.memory_info()?.total_bytes;
+        let most_bytes = heap.settings.memory_fraction().unwrap_or(1.0) * total_bytes as f64;
+        if heap.reserved_bytes() + size_bytes > most_bytes as u64 {
+            return Err(GrowError::Rejected);
+        }
+    }
+    Ok(())
 }
 
 /// PyTorch's steps for a request that missed the cache, in its order.

@@ -2,8 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use vramsim_core::Error;
 use vramsim_core::device::DeviceError;
+use vramsim_core::{Error, Refusal};
 
 use super::Text;
 
@@ -16,6 +16,8 @@ pub(super) enum Kind {
     OutOfMemory,
     /// The process has forked or is exiting, so its memory needs no more care.
     Gone,
+    /// An OOM by `throw_on_cudamalloc_oom`, which has observers of its own.
+    Rejected,
 }
 
 #[repr(C)]
@@ -41,7 +43,9 @@ impl Failure {
     pub fn of(error: &Error, message: &str) -> Box<Self> {
         match error {
             Error::OutOfMemory(oom) => {
-                let mut failure = Self::new(Kind::OutOfMemory, message);
+                let is_rejected = oom.refusal == Refusal::Rejected;
+                let kind = if is_rejected { Kind::Rejected } else { Kind::OutOfMemory };
+                let mut failure = Self::new(kind, message);
                 let total_bytes = oom.memory.map(|memory| memory.total_bytes);
                 failure.wanted_bytes = oom.segment_bytes;
                 failure.allowed_bytes = oom.limit_bytes.or(total_bytes).unwrap_or(0);

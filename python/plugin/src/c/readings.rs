@@ -38,6 +38,7 @@ struct Stats {
     num_sync_all_streams: u64,
     num_device_alloc: u64,
     num_device_free: u64,
+    num_oom_rejections: u64,
     max_split_size: u64,
 }
 
@@ -62,6 +63,7 @@ extern "C" fn vramsim_read_stats(device: u32, stats: &mut Stats) -> Outcome {
             num_sync_all_streams: read.num_sync_all_streams,
             num_device_alloc: read.num_device_alloc,
             num_device_free: read.num_device_free,
+            num_oom_rejections: read.num_oom_rejections,
             max_split_size: read.max_split_size.unwrap_or(u64::MAX),
         };
         Ok(())
