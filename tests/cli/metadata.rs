@@ -102,7 +102,7 @@ fn notes_that_are_senseless_or_contradicted_are_named_and_left_out() {
         let file = noted(&context, LORA, &[(key, note)]);
         let replay = device(&["replay", &file]);
         assert_says(&replay["noted"]["doubts"][0], caveat);
-        assert_has!(replay, {"exact": !caveat.contains("another allocator"), "noted/limit": null});
+        assert_has!(replay, {"exact": true, "noted/limit": null});
     }
     let file = noted(&context, LORA, &[("device.0.limit", Note::Integer(9_000 * MIB))]);
     let whatif = device(&["whatif", &file]);

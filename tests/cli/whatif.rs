@@ -138,9 +138,9 @@ fn a_folder_is_one_job_with_its_worst_rank_first() {
 #[test]
 fn settings_that_the_back_end_does_not_use_are_named() {
     let conf =
-        "backend:compact,max_split_size_mb:64,roundup_power2_divisions:4,expandable_segments:True";
+        "backend:compact,max_split_size_mb:64,roundup_power2_divisions:4,large_segment_size_mb:32";
     let said = text(&["whatif", LORA, "--conf", conf]);
-    let wanted = "max_split_size_mb and expandable_segments do nothing under backend:compact";
+    let wanted = "max_split_size_mb and large_segment_size_mb do nothing under backend:compact";
     assert!(said.contains(wanted), "{said}");
 }
 

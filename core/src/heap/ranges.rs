@@ -117,7 +117,7 @@ impl Heap {
         let (base, page_bytes) = self.range_of(id);
         let start = base + (block.address - base).next_multiple_of(page_bytes);
         let end = block.end() - (block.end() - base) % page_bytes;
-        (start < end).then_some(start..end)
+        (block.is_expandable && start < end).then_some(start..end)
     }
 
     /// Queues whole pages of a free block for release. No work may still use them.

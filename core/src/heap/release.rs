@@ -25,8 +25,8 @@ impl Heap {
         mut release_segment: impl FnMut(&mut Self, BlockId),
         when_idle: impl FnOnce(&mut Self),
     ) -> DeviceResult {
-        let expandable = free.iter().copied().filter(|&id| self.blocks[id].is_expandable);
-        let runs: Vec<_> = expandable.filter_map(|id| Some((id, self.whole_pages(id)?))).collect();
+        let runs: Vec<_> =
+            free.iter().filter_map(|&id| Some((id, self.whole_pages(id)?))).collect();
         for &id in free {
             if self.blocks[id].is_releasable() {
                 release_segment(self, id);

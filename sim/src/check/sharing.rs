@@ -34,7 +34,8 @@ impl Checker {
     /// PyTorch that is safe until a flush or a refused request, so only those may end a mapping.
     pub(super) fn check_registration(&mut self, extent: Extent) {
         let state = &self.devices[extent.device.0 as usize];
-        let is_fresh = extent.last_block.is_some_and(|serial| serial > state.serial_at_wait);
+        let is_fresh =
+            extent.last_block.is_some_and(|serial| serial > state.serial_at_wait) && !state.is_lost;
         if is_fresh && self.has_undeclared_uses && self.promises.backend == Backend::Compact {
             let address = extent.piece.address;
             let message = format!("{address:#x} was unmapped with no wait since it held a block");

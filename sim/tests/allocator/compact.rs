@@ -1,8 +1,12 @@
 //! The `compact` back end over long runs.
 
+use std::sync::{Arc, Mutex};
+
 use oorandom::Rand32;
 use vramsim_core::device::{CurrentDevice, DeviceApi, Workbench};
-use vramsim_core::{PoolOptions, Settings, Stream, Warning};
+use vramsim_core::{
+    Action, Error, Event, Observer, PoolOptions, Request, Settings, Stream, Warning,
+};
 use vramsim_sim::Call;
 use vramsim_sim::SimDevice;
 
@@ -110,16 +114,51 @@ fn its_settings_warn_under_another_back_end_and_guard_mode_cannot_change() {
 }
 
 #[test]
-fn a_page_enters_a_private_pool_only_once_its_last_work_has_finished() {
+fn private_pools_and_a_switched_default_pool_get_plain_segments() {
     let rig = on_a_large_device("");
-    let (pool, block) = (rig.pool(PoolOptions::default()), rig.mib(64));
-    rig.sim.hold_stream(Stream::DEFAULT).unwrap();
-    drop(block);
-    let _first = rig.mib_in(&pool, 64);
-    assert_eq!(rig.reserved_mib(), 128);
-    rig.sim.finish_stream(MAIN).unwrap();
-    let _second = rig.mib_in(&pool, 64);
-    assert_eq!((rig.reserved_mib(), waits(&rig)), (128, [0, 0]));
+    let is_plain = |address| rig.allocator.raw().backing(GPU, address).unwrap().pages.is_empty();
+    let pool = rig.pool(PoolOptions::default());
+    assert!(!is_plain(rig.mib(64).address()));
+    assert!(is_plain(rig.mib_in(&pool, 8).address()));
+    rig.allocator.merge_settings("expandable_segments:False").unwrap();
+    let plain = rig.mib(64);
+    assert!(is_plain(plain.address()));
+    rig.allocator.merge_settings("expandable_segments:True").unwrap();
+    assert!(!is_plain(rig.mib(64).address()));
+}
+
+#[test]
+fn a_block_can_be_taken_at_a_free_address_of_its_own_pool_and_stream() {
+    let rig = on_a_large_device("");
+    let (raw, request) = (rig.allocator.raw(), Request::new(4 * MIB, MAIN));
+    let start = rig.mib(64).address();
+    let middle = start + 8 * MIB + 512;
+    assert_eq!(raw.allocate_at(request, middle).unwrap().address, middle);
+    for address in [middle, middle - MIB, start + 1, start + 62 * MIB, 0, u64::MAX] {
+        let refused = Error::AddressNotFree { address, size_bytes: 4 * MIB };
+        assert_eq!(raw.allocate_at(request, address), Err(refused));
+    }
+    assert_eq!(rig.mib(8).address(), start);
+}
+
+#[test]
+fn an_observer_hears_of_a_release_before_the_driver_does() {
+    #[derive(Debug)]
+    struct Tracker(SimDevice, Mutex<Vec<u64>>);
+    impl Observer for Tracker {
+        fn observe(&self, event: &Event) {
+            if event.action == Action::SegmentFree {
+                self.1.lock().unwrap().push(self.0.call_count_of(Call::Free));
+            }
+        }
+    }
+    let rig = on_a_large_device("expandable_segments:False");
+    let tracker = Arc::new(Tracker(rig.sim.clone(), Mutex::default()));
+    rig.allocator.raw().observe(GPU, tracker.clone()).unwrap();
+    drop(rig.mib(64));
+    rig.allocator.empty_cache().unwrap();
+    assert_eq!(*tracker.1.lock().unwrap(), [0]);
+    assert_eq!(rig.sim.call_count_of(Call::Free), 1);
 }
 
 #[test]

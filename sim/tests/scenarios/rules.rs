@@ -18,9 +18,14 @@ impl<F: FnMut(&mut Handles, &Command) -> Result<Reply> + Clone + Sync + 'static>
 /// The program passes on the shipped allocator, and breaks the rule once the bug is planted.
 #[track_caller]
 fn assert_caught(rule: Rule, lines: &str, bug: impl Bug) {
+    assert_caught_on(rule, "native", lines, bug);
+}
+
+#[track_caller]
+fn assert_caught_on(rule: Rule, backend: &str, lines: &str, bug: impl Bug) {
     let scenario = scenario(lines);
-    assert_eq!(run(&scenario, "native").verdict, Verdict::Passed);
-    let report = run_with(&scenario, "native", &tampered(bug));
+    assert_eq!(run(&scenario, backend).verdict, Verdict::Passed);
+    let report = run_with(&scenario, backend, &tampered(bug));
     assert_eq!(report.broken_rule(), Some(rule), "{:?}", report.verdict);
     assert!(!rule.blames_caller());
 }
@@ -131,10 +136,9 @@ fn a_receiver_must_be_given_the_blocks_own_pages_in_order() {
 
 #[test]
 fn under_pytorch_an_address_keeps_its_page_until_an_allowed_wait() {
-    let scenario = scenario("undeclared-uses; set-device 0; alloc a 4M; free a; poll");
-    assert_eq!(run(&scenario, "compact").verdict, Verdict::Passed);
+    let program = "undeclared-uses; set-device 0; alloc a 4M; free a; poll";
     let mut first = 0;
-    let bug = tampered(move |real: &mut Handles, command: &Command| {
+    let bug = move |real: &mut Handles, command: &Command| {
         let reply = real.call(command)?;
         match (command, &reply) {
             (_, &Reply::Block { address, .. }) => first = address,
@@ -142,8 +146,8 @@ fn under_pytorch_an_address_keeps_its_page_until_an_allowed_wait() {
             _ => {}
         }
         Ok(reply)
-    });
-    assert_eq!(run_with(&scenario, "compact", &bug).broken_rule(), Some(Rule::StaleRegistration));
+    };
+    assert_caught_on(Rule::StaleRegistration, "compact", program, bug);
 }
 
 #[test]
