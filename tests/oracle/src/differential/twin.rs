@@ -87,7 +87,9 @@ impl Twin {
             (Command::Stats { .. } | Command::Segments { .. } | Command::PoolCount { .. }, _) => {
                 Ok(Reply::Unavailable)
             }
-            (Command::Detach { .. } | Command::DropAllocator, _) => self.ours.call(command),
+            (Command::Detach { .. } | Command::Share { .. } | Command::DropAllocator, _) => {
+                self.ours.call(command)
+            }
             (_, Some(Parting::Unexplained(_))) => self.ours.call(command),
             (_, &Some(Parting::Known(reason))) => {
                 self.tally.uncompared.add(reason, 1);
