@@ -98,7 +98,11 @@ def compare(folder: Path, conf: str) -> int:
         where = "also under" if name in faults else "not under"
         print(f"{name}: {reason or f'FAILED, {where} backend:native: {ours.get(name)}'}"[:600])
         faults += [] if reason else [name]
-    return 1 if faults or not passing else 0
+    # A file that no longer imports fails on both allocators alike.
+    unrun = [test for test in TESTS if not any(name.startswith(test) for name in passing)]
+    for test in unrun:
+        print(f"{test}: FAILED, since none of it passes on PyTorch's allocator")
+    return 1 if faults or unrun else 0
 
 
 def main() -> int:

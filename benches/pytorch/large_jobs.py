@@ -3,6 +3,7 @@
 
 Each run is a process with the GPU to itself, and its time is that of all steps after the first.
 PyTorch's default runs twice, which shows the noise. It needs an 80 GB GPU.
+The exit status is 1 if a run fails, or prints other losses where the default's two runs agree.
 """
 
 import argparse
@@ -114,6 +115,8 @@ def main() -> int:
     parser.add_argument("--roles", default=",".join(ROLES), help="default: %(default)s")
     parser.add_argument("--json", type=lambda path: Path(path).resolve(), help="for every figure")
     arguments = parser.parse_args()
+    if "limited" in arguments.roles.partition("compact")[0]:
+        parser.error("limited must come after compact, which measures what the job requests")
     os.chdir(arguments.folder)
     for library in LIBRARIES:
         importlib.import_module(library)
@@ -128,6 +131,9 @@ def main() -> int:
         except (RuntimeError, FileNotFoundError) as error:
             print(f"{job} failed as {role}: {error}")
             status = 1
+        losses = {role: of_role[0]["losses"] for role, of_role in runs.items()}
+        if "again" in losses and losses["again"] == losses.get("default"):
+            status |= len(set(losses.values())) > 1
         if "default" in runs:
             print(table_row(job, runs), flush=True)
         if arguments.json:

@@ -44,7 +44,8 @@ impl VirtualMemory for CudaDevice {
                     unsafe { fetch(|it| sys::cuMemCreate(it, size_bytes, &raw const memory, 0)) };
                 match made {
                     Ok(handle) => {
-                        kinds.drain(..index);
+                        // Only the first page decides, so that a passing error changes nothing.
+                        *kinds = vec![kinds[index]];
                         lock(&self.physical).insert(handle);
                         break;
                     }

@@ -36,6 +36,11 @@ def test_kernels_graphs_and_libraries_work(cuda, conf):
     run_inside(cuda, "kernels.py", conf)
 
 
+def test_the_allocator_adds_no_wait(cuda):
+    cuda.need_gpu()
+    run_inside(cuda, "waits.py", "")
+
+
 def test_compact_fits_where_pytorchs_rules_fragment(cuda):
     job = """
 torch.cuda.set_per_process_memory_fraction((260 << 20) / torch.cuda.mem_get_info()[1])
@@ -166,6 +171,16 @@ kept = mib(8)
 assert [segment["is_expandable"] for segment in torch.cuda.memory_snapshot()] == [False]
 """
     cuda.run(PRELUDE + job)
+
+
+def test_a_change_at_run_time_keeps_what_was_installed(cuda):
+    job = """
+torch.cuda.init()
+torch.cuda.memory._set_allocator_settings("expandable_segments:False")
+kept = mib(1100)
+assert torch.cuda.memory_allocated() == 1280 << 20
+"""
+    cuda.run(PRELUDE + job, env={"VRAMSIM_ALLOC_CONF": "roundup_power2_divisions:4"})
 
 
 def test_the_toolkits_stub_of_the_driver_is_passed_over(cuda, tmp_path):

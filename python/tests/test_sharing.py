@@ -155,6 +155,30 @@ print(Receiver().ask(source, arguments))
     assert expected in run(cuda, job, receiver=receiver).stdout
 
 
+def test_a_new_program_with_the_senders_id_is_not_taken_for_it(cuda):
+    job = """
+kept = block(9 * MIB)
+_, *arguments = kept.untyped_storage()._share_cuda_()
+if "OLD" not in os.environ:
+    old = pickle.dumps((0, *arguments[:-1], False)).hex()
+    os.execve(sys.executable, [sys.executable, __file__], os.environ | {"OLD": old})
+torch.UntypedStorage._new_shared_cuda(*pickle.loads(bytes.fromhex(os.environ["OLD"])))
+"""
+    assert "has ended" in run(cuda, job, status=1).stderr
+
+
+def test_a_send_that_runs_out_of_files_leaves_none_open(cuda):
+    job = """
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+try:
+    block(5000 * MIB).untyped_storage()._share_cuda_()
+finally:
+    print(len(os.listdir("/proc/self/fd")) < 256)
+"""
+    done = run(cuda, job, status=1)
+    assert done.stdout == "True\n" and "ulimit -Hn" in done.stderr
+
+
 RDMA = """
 tensor, value = block(64 * MIB), ctypes.c_int()
 driver.cuPointerGetAttribute(ctypes.byref(value), 15, ctypes.c_uint64(tensor.data_ptr()))

@@ -66,7 +66,7 @@ def install(conf: str | None = None) -> None:
 
 
 def installed_conf() -> str | None:
-    """The settings that `install` put in force, or None if PyTorch has its own allocator."""
+    """The settings that `install` was given, or None if PyTorch has its own allocator."""
     return _installed_conf
 
 
@@ -146,8 +146,8 @@ def _describe(torch: ModuleType) -> _shim.TorchBuild:
 
 
 def _warn_of_ignored_variables(conf: str) -> None:
-    # Pinned memory stays PyTorch's, and compact does all that expandable segments would.
-    expandable = "expandable_segments:" + ("" if "backend:compact" in conf else "False")
+    # Pinned memory stays PyTorch's, and a switch that agrees with our settings changes nothing.
+    expandable = "expandable_segments:" + str(_native.maps_pages(conf))
     harmless = ("pinned_", "backend:native", expandable)
     for name in TORCH_CONF_VARIABLES:
         items = "".join(os.environ.get(name, "").split()).split(",")

@@ -20,7 +20,7 @@ use crate::handles::lock;
 use crate::{CudaDevice, cuda_12, sys};
 
 /// `select` cannot watch a descriptor from this number on, so the lower ones are left to others.
-const FIRST_DESCRIPTOR: RawFd = 1024;
+const FIRST_DESCRIPTOR: u64 = 1024;
 
 static EXPORTS: Mutex<Exports> = Mutex::new(Exports {
     by_page: BTreeMap::new(),
@@ -40,6 +40,8 @@ struct Exports {
 /// All that another process needs to map some pages. Other pages never get an equal one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SharedPages {
+    /// The sender's process id.
+    pub process: u32,
     /// The sender's descriptor for each page.
     pub descriptors: Vec<RawFd>,
     /// The serial number of the newest of them, since a descriptor's own number comes round again.
@@ -68,8 +70,11 @@ pub enum ShareError {
     #[error("each page that is sent needs an open file, and `ulimit -Hn` may be too low: {0}")]
     Files(io::Error),
     /// Nothing listens at the sender's socket.
-    #[error("the process that sent this memory has ended, or is in another network namespace")]
+    #[error("the process that sent this memory has ended")]
     NoSender,
+    /// The sender is alive, but its socket is out of reach.
+    #[error("the process that sent this memory is in another network namespace")]
+    OtherNamespace,
     /// The sender did not hand the pages over.
     #[error("the process that sent this memory has released it, or does not answer: {0}")]
     NoAnswer(io::Error),
@@ -78,24 +83,26 @@ pub enum ShareError {
 impl CudaDevice {
     /// Opens pages to any process that is given the result. It raises the soft limit on open files.
     pub fn share_pages(&self, pages: &[PhysicalHandle]) -> Result<SharedPages, ShareError> {
-        let (live, exports) = (lock(&self.physical), &mut *lock(&EXPORTS));
+        // The list is not locked during a driver call, so that a fork seldom finds it so.
+        let live = lock(&self.physical);
+        let is_new = |page: &&PhysicalHandle| !lock(&EXPORTS).by_page.contains_key(page);
+        let opened = pages.iter().filter(is_new).map(|&page| {
+            live.get(&page.0).ok_or(DeviceError::InvalidValue)?;
+            // SAFETY: the page is alive, and the lock keeps it so.
+            Ok((page, unsafe { export(page) }?))
+        });
+        let opened = opened.collect::<Result<Vec<_>, ShareError>>()?;
+        let exports = &mut *lock(&EXPORTS);
         let server = exports.server.take().map_or_else(Server::start, Ok);
         let ticket = exports.server.insert(server.map_err(ShareError::Files)?).ticket;
-        let mut shared = SharedPages { descriptors: Vec::new(), newest: 0, ticket };
-        for &page in pages {
-            if !exports.by_page.contains_key(&page) {
-                live.get(&page.0).ok_or(DeviceError::InvalidValue)?;
-                // SAFETY: the page is alive, and the lock keeps it so.
-                let file = unsafe { export(page) }?;
-                exports.count += 1;
-                exports.by_page.insert(page, file.as_raw_fd());
-                exports.files.insert(file.as_raw_fd(), (file, exports.count));
-            }
-            let descriptor = exports.by_page[&page];
-            shared.descriptors.push(descriptor);
-            shared.newest = shared.newest.max(exports.files[&descriptor].1);
+        for (page, file) in opened {
+            exports.count += 1;
+            exports.by_page.insert(page, file.as_raw_fd());
+            exports.files.insert(file.as_raw_fd(), (file, exports.count));
         }
-        Ok(shared)
+        let descriptors: Vec<_> = pages.iter().map(|page| exports.by_page[page]).collect();
+        let newest = descriptors.iter().map(|it| exports.files[it].1).max().unwrap_or(0);
+        Ok(SharedPages { process: std::process::id(), descriptors, newest, ticket })
     }
 
     /// Maps another process's pages side by side, for the current device.
@@ -159,8 +166,8 @@ unsafe fn export(page: PhysicalHandle) -> Result<OwnedFd, ShareError> {
         OwnedFd::from_raw_fd(number)
     };
     // The copy is also closed by `exec`.
-    let copy = |least| rustix::io::fcntl_dupfd_cloexec(&file, least);
-    copy(FIRST_DESCRIPTOR).or_else(|_| copy(0)).map_err(|error| ShareError::Files(error.into()))
+    let least = maximum.map_or(FIRST_DESCRIPTOR, |it| FIRST_DESCRIPTOR.min(it / 4)) as RawFd;
+    rustix::io::fcntl_dupfd_cloexec(&file, least).map_err(|error| ShareError::Files(error.into()))
 }
 
 pub(crate) fn close_export(page: PhysicalHandle) {

@@ -9,9 +9,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
@@ -34,9 +34,19 @@ pub(super) struct Server {
 }
 
 /// The first half of a ticket names the socket. Anyone can list that, so the rest is the secret.
-fn address_of(ticket: &[u8; 32]) -> io::Result<SocketAddr> {
+fn name_of(ticket: &[u8; 32]) -> String {
     let name = ticket[..16].iter().fold(0u128, |name, &byte| name << 8 | u128::from(byte));
-    SocketAddr::from_abstract_name(format!("vramsim-{name:032x}"))
+    format!("vramsim-{name:032x}")
+}
+
+fn address_of(ticket: &[u8; 32]) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(name_of(ticket))
+}
+
+/// Whether the sender's socket is among those that its process id can reach. Ids come round again.
+fn is_listening(shared: &SharedPages) -> bool {
+    let sockets = std::fs::read(format!("/proc/{}/net/unix", shared.process)).unwrap_or_default();
+    String::from_utf8_lossy(&sockets).contains(&name_of(&shared.ticket))
 }
 
 impl Server {
@@ -92,6 +102,7 @@ pub(super) fn fetch_each(
 ) -> Result<(), ShareError> {
     let stream = address_of(&shared.ticket).and_then(|address| UnixStream::connect_addr(&address));
     let stream = stream.map_err(|error| match error.kind() {
+        io::ErrorKind::ConnectionRefused if is_listening(shared) => ShareError::OtherNamespace,
         io::ErrorKind::ConnectionRefused => ShareError::NoSender,
         _ => ShareError::NoAnswer(error),
     })?;
@@ -111,7 +122,12 @@ fn fetch(stream: &UnixStream, shared: &SharedPages, batch: &[RawFd]) -> io::Resu
     let (mut space, mut byte) = ([MaybeUninit::uninit(); ANCILLARY_BYTES], [0]);
     let mut attached = RecvAncillaryBuffer::new(&mut space);
     let into = &mut [IoSliceMut::new(&mut byte)];
-    retry_on_intr(|| rustix::net::recvmsg(stream, into, &mut attached, RecvFlags::CMSG_CLOEXEC))?;
+    // Each signal starts the socket's own time-out again.
+    let start = Instant::now();
+    retry_on_intr(|| match start.elapsed() < TIMEOUT {
+        true => rustix::net::recvmsg(stream, into, &mut attached, RecvFlags::CMSG_CLOEXEC),
+        false => Err(Errno::TIMEDOUT),
+    })?;
     let mut files = Vec::new();
     for message in attached.drain() {
         if let RecvAncillaryMessage::ScmRights(received) = message {

@@ -10,6 +10,8 @@ use vramsim_core::{
 use crate::pools::{Holders, Scopes};
 use crate::{Conf, message};
 
+const STAY_AS_CHANGED: [&str; 2] = ["expandable_segments:", "large_segment_size_mb:"];
+
 /// An [`Allocator`] with PyTorch's conventions: a free names no device, a pool is counted on each
 /// device apart, and a scope is a function of the stream.
 pub struct TorchAllocator<D: DeviceApi> {
@@ -61,7 +63,11 @@ impl<D: DeviceApi> TorchAllocator<D> {
         let ours = ours.join(",");
         let mut warnings: Vec<_> = self.conf.unused_keys(&ours).map(|it| it.to_string()).collect();
         let follow = || {
-            self.core.replace_settings(&ours)?;
+            // PyTorch resets some keys at each change. Here they go back to what was installed.
+            let is_kept = |item: &&str| !STAY_AS_CHANGED.iter().any(|key| item.starts_with(key));
+            let installed: Vec<_> = self.conf.text.split(',').filter(is_kept).collect();
+            self.core.replace_settings(&installed.join(","))?;
+            self.core.merge_settings(&ours)?;
             let fraction = Settings::parse(&fractions.join(","))?.memory_fraction();
             let set = |it| self.core.devices().try_for_each(|on| self.set_memory_fraction(on, it));
             fraction.map_or(Ok(()), set)

@@ -18,7 +18,7 @@ const MARK: &[u8; 8] = b"vramsim1";
 /// The length is never a multiple of four, so never the 64 bytes of a legacy handle.
 pub(crate) fn write(shared: &SharedPages, page_bytes: u64, version: TorchVersion) -> Vec<u8> {
     let is_typed = version >= TYPED_SINCE;
-    let header = [std::process::id().into(), page_bytes, shared.descriptors.len() as u64];
+    let header = [shared.process.into(), page_bytes, shared.descriptors.len() as u64];
     let header = header.into_iter().chain(is_typed.then_some(FILE_DESCRIPTOR_TYPE));
     let mut handle = vec![2 + u8::from(is_typed), b'e'];
     handle.extend(header.flat_map(u64::to_le_bytes));
@@ -36,7 +36,8 @@ pub(crate) fn read(handle: &[u8]) -> Option<(SharedPages, u64)> {
     let list_bytes = usize::try_from(word(2)?).ok()?.checked_mul(4)?;
     let list = theirs[theirs.len().checked_sub(list_bytes)?..].as_chunks().0;
     let descriptors = list.iter().copied().map(i32::from_le_bytes).collect();
-    Some((SharedPages { descriptors, newest: u64::from_le_bytes(newest), ticket }, word(1)?))
+    let (process, newest) = (word(0)? as u32, u64::from_le_bytes(newest));
+    Some((SharedPages { process, descriptors, newest, ticket }, word(1)?))
 }
 
 #[cfg(test)]
@@ -45,7 +46,8 @@ mod tests {
 
     #[test]
     fn either_version_reads_back_and_a_cut_one_does_not() {
-        let shared = SharedPages { descriptors: vec![1024, 7], newest: 9, ticket: [5; 32] };
+        let shared =
+            SharedPages { process: 3, descriptors: vec![1024, 7], newest: 9, ticket: [5; 32] };
         for (minor, version, header_bytes) in [(12, 2, 26), (13, 3, 34)] {
             let handle = write(&shared, 4 << 20, TorchVersion::new(2, minor));
             assert_eq!((handle[0], &handle[header_bytes..][..4]), (version, &[0, 4, 0, 0][..]));

@@ -98,7 +98,13 @@ class DeviceHistory {
 
   // A tracker hears of each event at once, so that NCCL can deregister a segment before its release.
   void attach(theirs::AllocatorTraceTracker tracker) {
-    const auto tell = [this, tracker](const Event& event) { tracker(to_entry(event, nullptr)); };
+    const auto tell = [this, tracker](const Event& event) {
+      try {
+        tracker(to_entry(event, nullptr));
+      } catch (const std::exception& error) {
+        fprintf(stderr, "vramsim: a tracker of the allocator's events failed: %s\n", error.what());
+      }
+    };
     // Nothing detaches a tracker, so this is never deleted.
     check(vramsim_observe(device_, *new Visit<Event, decltype(tell)>{tell, nullptr}));
   }

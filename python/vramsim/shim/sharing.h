@@ -52,16 +52,7 @@ class Receiver {
     lock.unlock();
     Received* pages = nullptr;
     uint64_t address = 0;
-    const Outcome failure(
-        vramsim_receive({handle.data(), handle.size()}, c10::cuda::current_device(), &pages, &address));
-    // A sender whose socket is out of reach may still be alive, and PyTorch's way needs none.
-    if (failure && failure->kind == Failure::Kind::Gone) {
-      try {
-        return pytorchs.getIpcDevPtr(handle);
-      } catch (const c10::Error&) {
-      }
-    }
-    check(failure);
+    check(vramsim_receive({handle.data(), handle.size()}, c10::cuda::current_device(), &pages, &address));
     if (!pages) return pytorchs.getIpcDevPtr(handle);
     const std::shared_ptr<void> mapping(to_pointer(address),
                                         [this, handle, pages](void*) { close(handle, pages); });

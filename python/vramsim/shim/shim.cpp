@@ -324,7 +324,12 @@ class Shim final : public theirs::CUDAAllocator {
     replaced_->copy_data(to, from, size_bytes);
   }
 
-  theirs::ShareableHandle shareIpcHandle(void* pointer) override { return share(pointer); }
+  theirs::ShareableHandle shareIpcHandle(void* pointer) override {
+    Block block{};
+    TORCH_CHECK(caches_ || !Outcome(vramsim_find(to_address(pointer), &block)),
+                "a tensor that was allocated with caching off cannot be sent, as on PyTorch's allocator");
+    return share(pointer);
+  }
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
     return receiver_.open(handle, *replaced_);
   }

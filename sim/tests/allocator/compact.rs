@@ -260,3 +260,40 @@ fn a_guarded_blocks_padding_is_part_of_an_ooms_breakdown() {
     let _blocks = [rig.bytes(1), rig.mib(3)];
     assert_eq!(rig.oom(6).breakdown.reserved_bytes(), 6 * MIB);
 }
+
+#[test]
+fn blocks_that_outlive_a_flush_keep_little_of_its_large_pages() {
+    let rig = under_pytorch();
+    let step = |kept_mib| {
+        let pairs = [(); 100].map(|()| ([(); 2].map(|()| rig.mib(100)), rig.mib(kept_mib)));
+        let _kept = pairs.map(|(_, kept)| kept);
+        rig.allocator.empty_cache().unwrap();
+        rig.reserved_mib()
+    };
+    assert_eq!([0; 4].map(step), [0; 4]);
+    assert!(step(2) <= 204);
+    let [first, second] = [8; 2].map(step);
+    assert!(second < first / 4, "{first} {second}");
+}
+
+#[test]
+fn a_long_job_whose_sizes_never_repeat_stays_near_what_it_holds_with_no_wait() {
+    let [compact, expandable] = ["backend:compact", "expandable_segments:True"].map(|conf| {
+        let sim = SimDevice::builder().undeclared_uses(true).build();
+        let (rig, mut random) = (Rig::on(sim, Settings::parse(conf).unwrap()), Rand32::new(1));
+        let _weights = [(); 32].map(|()| rig.mib(64));
+        for _ in 0..3000 {
+            let length = u64::from(random.rand_range(64..2049));
+            let saved = [(); 12].map(|()| {
+                let sizes = [length << 14, 32 * length * length, length << 16];
+                let [input, _, output] = sizes.map(|it| rig.bytes(it));
+                [input, output]
+            });
+            drop([(); 2].map(|()| rig.bytes(500_000 * length)));
+            saved.into_iter().flatten().rev().for_each(|it| drop(rig.bytes(it.size_bytes())));
+        }
+        assert_eq!(waits(&rig), [0, 0]);
+        rig.stats().reserved_bytes.all.peak
+    });
+    assert!(compact <= expandable, "{compact} {expandable}");
+}

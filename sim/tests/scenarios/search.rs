@@ -138,3 +138,24 @@ proptest! {
         prop_assert_eq!(run(&program, &program.setup.backends[0]).verdict, Verdict::Passed);
     }
 }
+
+/// Random programs are too short to reach the bound on old mappings.
+#[test]
+fn compact_keeps_every_rule_at_the_bound_on_its_old_mappings() {
+    let mut random = oorandom::Rand32::new(1);
+    let mut lines = String::from("generated; undeclared-uses; devices 4G; stream s");
+    for step in 0..12_000 {
+        let (block, size_kib) = (random.rand_range(0..12), random.rand_range(1024..200 << 10));
+        let on = if block == 0 { "on s" } else { "" };
+        let first = if step < 12 { step } else { block };
+        let free = if step < 12 { String::new() } else { format!("; free b{block}") };
+        lines += &format!("{free}; alloc b{first} {size_kib}K {on}; write b{first} {on}");
+        lines += match step {
+            8000 => "; fail map once after 40",
+            9000 => "; stop-faults; limit 1800M",
+            11_000 => "; limit none; empty-cache",
+            _ => "",
+        };
+    }
+    assert_eq!(run(&crate::scenario(&lines), "compact").verdict, Verdict::Passed);
+}

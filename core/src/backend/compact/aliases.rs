@@ -12,7 +12,8 @@ use crate::heap::{Heap, Resource, State};
 
 /// With this many aliases for each page, and a few more, the finished ones are unmapped.
 const SURPLUS: (usize, usize) = (2, 64);
-/// With this many no more are made, which bounds mappings, addresses and the time of a miss.
+/// With this many each page moves [once more](super::linear) at most, which bounds mappings,
+/// addresses and the time of a miss.
 const MOST: (usize, usize) = (4, 4096);
 /// A search for finished aliases reads all of them, so it is made once in so many misses that each
 /// pays for this many.
@@ -42,7 +43,11 @@ impl Aliases {
     pub fn is_search_due(&mut self, heap: &Heap) -> bool {
         self.misses_since_search += 1;
         self.misses_since_search * SEARCHED_PER_MISS > self.by_address.len()
-            && self.exceed(heap, SURPLUS)
+            && self.has_surplus(heap)
+    }
+
+    pub fn has_surplus(&self, heap: &Heap) -> bool {
+        self.exceed(heap, SURPLUS)
     }
 
     pub fn is_full(&self, heap: &Heap) -> bool {

@@ -69,6 +69,11 @@ impl IdlePages {
         idle
     }
 
+    /// Keeps the pages of these free blocks where they are.
+    pub fn leave_out(&mut self, stays: impl Fn(BlockId) -> bool) {
+        self.runs.retain(|run| !stays(run.block));
+    }
+
     pub fn run_at(&self, address: u64) -> Option<&IdleRun> {
         let after = self.runs.partition_point(|run| run.pages.start <= address);
         self.runs[..after].last().filter(|run| address < run.pages.end)

@@ -16,12 +16,15 @@
 //! A page goes to another stream only when that is known to be safe ([`progress`]). Otherwise the
 //! request grows, and waits only if it cannot.
 //!
+//! The number of aliases is bounded, and at that bound pages stop moving ([`linear`]).
+//!
 //! Close to the limit ([`near_limit`]), requests also use the free ends of partly used pages
 //! ([`split_pages`]).
 
 mod aliases;
 mod flushes;
 mod idle;
+mod linear;
 mod moves;
 mod near_limit;
 mod progress;
@@ -34,6 +37,7 @@ use std::ops::Range;
 use aliases::Aliases;
 use flushes::Flushes;
 use idle::IdlePages;
+use linear::LinearRanges;
 use moves::Plan;
 use near_limit::NearLimit;
 use progress::{Freed, Progress};
@@ -64,6 +68,7 @@ const LARGEST_SPLITTING_PAGES: u64 = 32;
 pub struct Compact {
     sizes: CachedSizes,
     aliases: Aliases,
+    linear: LinearRanges,
     split_pages: SplitPages,
     progress: Progress,
     slack: Slack,
@@ -88,12 +93,15 @@ impl Compact {
         heap.limit.bytes().unwrap_or(u64::MAX).min(total_bytes)
     }
 
-    fn page_bytes(&self, heap: &Heap, sizes: DeviceSizes, class: SizeClass) -> u64 {
+    fn page_bytes(&self, heap: &Heap, sizes: DeviceSizes, params: &AllocParams) -> u64 {
         let is_chosen = heap.settings.compact_page_bytes.is_some();
         let usual_bytes = self.sizes.largest_page_bytes(&heap.settings);
         if self.has_met_pressure || (self.bound_bytes(heap) < SMALL_DEVICE_BYTES && !is_chosen) {
             (USUAL_PAGE_BYTES / 2).next_multiple_of(sizes.granularity_bytes)
-        } else if is_chosen || class == SizeClass::Small {
+        } else if is_chosen
+            || params.class == SizeClass::Small
+            || !flushes::suits(self.flushes.page_bytes, params)
+        {
             usual_bytes
         } else {
             self.flushes.page_bytes.max(usual_bytes).next_multiple_of(sizes.granularity_bytes)
@@ -119,7 +127,7 @@ impl Compact {
         }
         self.split_pages.join_free(heap, &mut self.aliases);
         self.unmap_surplus(heap, driver, params)?;
-        let page_bytes = self.page_bytes(heap, sizes, params.class);
+        let page_bytes = self.page_bytes(heap, sizes, params);
         let mut new_range = None;
         self.fill_window(heap, driver, params, page_bytes, &mut new_range).inspect_err(|_| {
             new_range.inspect(|&range| heap.release_range_if_unused(range));
@@ -143,12 +151,18 @@ impl Compact {
         if let (Some(hit), None) = (hit, ends) {
             return Ok(hit);
         }
+        // Near the limit, new pages soon lead to a refusal, whose wait ends the aliases.
+        let is_linear = self.linear.are_needed(heap, &self.aliases) && !self.places(heap, params);
         loop {
-            let idle = self.idle_pages(heap, driver, params, page_bytes, may_wait);
+            let mut idle = self.idle_pages(heap, driver, params, page_bytes, may_wait);
             self.near_limit.update(heap, idle.movable_bytes(), bound_bytes);
             let window = match ends {
                 Some(ends) => {
                     window::lowest_empty(heap, &self.aliases, params, page_bytes, ends.slots())
+                }
+                None if is_linear => {
+                    idle.leave_out(|block| self.linear.hold(heap, block));
+                    self.linear.window(heap, &self.aliases, params, page_bytes)
                 }
                 None => window::cheapest(heap, &self.aliases, params, &idle),
             };
@@ -156,7 +170,11 @@ impl Compact {
                 if new_range.is_some() {
                     return Err(DeviceError::OutOfMemory.into());
                 }
-                *new_range = Some(self.reserve_range(heap, driver, params, page_bytes)?);
+                let range =
+                    *new_range.insert(self.reserve_range(heap, driver, params, page_bytes)?);
+                if is_linear {
+                    self.linear.add(heap.blocks[range].address);
+                }
                 continue;
             };
             let slack_bytes = self.slack.allowance(heap, params, idle.size_bytes(), bound_bytes)
@@ -164,7 +182,7 @@ impl Compact {
             let filled = if let Some(ends) = ends {
                 self.fill_between(heap, driver, params, ends, window, idle)
             } else {
-                let new_bytes = self.new_bytes(heap, slack_bytes);
+                let new_bytes = if is_linear { 0 } else { self.new_bytes(heap, slack_bytes) };
                 let plan = Plan::fill(heap, &self.aliases, params, window, idle, new_bytes);
                 self.move_pages(heap, driver, params, &plan)
             };
@@ -263,7 +281,7 @@ impl Compact {
         driver: &Driver,
         params: &AllocParams,
     ) -> DeviceResult {
-        if driver.may_wait() && self.aliases.is_full(heap) {
+        if driver.may_wait() && self.linear.are_needed(heap, &self.aliases) {
             self.progress.wait_for_device(heap, driver)?;
         } else if !self.aliases.is_search_due(heap) {
             return Ok(());
@@ -330,7 +348,11 @@ impl Policy for Compact {
         if is_plain(heap, params) {
             return Native::PLAIN.find_free(heap, params, pool);
         }
-        heap.arena_for(params, pool)?.free.first_fit(&heap.blocks, params.rounded_bytes)
+        let free = &heap.arena_for(params, pool)?.free;
+        if flushes::suits(self.flushes.largest_page_bytes, params) || self.has_met_pressure {
+            return free.first_fit(&heap.blocks, params.rounded_bytes);
+        }
+        flushes::first_in_small_pages(heap, free, params)
     }
 
     #[inline(always)]

@@ -52,7 +52,7 @@ extern "C" fn vramsim_share_pages(address: u64, visitor: Visitor<Text>) -> Outco
     })
 }
 
-/// Maps the pages of a handle. It leaves `received` null if our allocator did not write the handle.
+/// Maps the pages of a handle. It leaves `received` null if PyTorch's allocator is to open it.
 ///
 /// # Safety
 ///
@@ -70,10 +70,13 @@ unsafe extern "C" fn vramsim_receive(
         let Some((shared, page_bytes)) = handle::read(handle) else { return Ok(()) };
         let (driver, device) = (started()?.core().driver(), DeviceId(device));
         let pages = on_device(driver, device, || driver.receive_pages(&shared, page_bytes));
-        let pages = pages.unwrap_or_else(|error| Err(error.into())).map_err(|error| {
-            let kind = if matches!(error, ShareError::NoSender) { Kind::Gone } else { Kind::Other };
-            Failure::new(kind, &format!("vramsim's allocator cannot receive this tensor: {error}"))
-        })?;
+        let pages = match pages.unwrap_or_else(|error| Err(error.into())) {
+            Err(ShareError::OtherNamespace) => return Ok(()),
+            pages => pages.map_err(|error| {
+                let message = format!("vramsim's allocator cannot receive this tensor: {error}");
+                Failure::new(Kind::Other, &message)
+            })?,
+        };
         *address = pages.address;
         *received = Some(Box::new(Received { pages, device }));
         Ok(())
