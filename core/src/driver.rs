@@ -72,8 +72,9 @@ impl<'a> Driver<'a> {
     /// report an error, so this tries twice.
     pub fn wait_until_idle(&self, device: DeviceId) -> bool {
         (0..2).any(|_| {
-            let waited = self.on(device).and_then(|api| api.synchronize_device());
-            matches!(waited, Ok(()) | Err(DeviceError::Sticky { .. }))
+            // A sticky error from the switch is that of the device before.
+            let waited = self.on(device).map(|api| api.synchronize_device());
+            matches!(waited, Ok(Ok(()) | Err(DeviceError::Sticky { .. })))
         })
     }
 

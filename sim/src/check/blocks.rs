@@ -134,7 +134,6 @@ impl Checker {
     pub(super) fn note_record(&mut self, id: BlockId, user: DeviceStream) {
         let queue = self.order.queue(user);
         let is_outside_capture = self.order.queues[queue].capture.is_none();
-        self.order.queues[queue].is_recorded = true;
         self.paths.reach_if(user.device != id.device, Path::RecordAcrossDevices);
         let Some(block) = self.blocks.get_mut(&id.address) else { return };
         if !block.recorded.contains(&(queue, is_outside_capture)) {

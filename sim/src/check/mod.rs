@@ -176,7 +176,7 @@ pub(crate) struct Checker {
     is_forked: bool,
     /// The program has dropped its own handle to the allocator.
     is_dropped: bool,
-    /// The driver kept failing while the allocator went, and nobody is left to try again.
+    /// The allocator went while the driver kept failing, or while another library was capturing.
     may_leak: bool,
 }
 

@@ -36,10 +36,14 @@ impl Checker {
                 self.route(request, self.capture_of(request.stream));
                 self.call.is_cached = just_freed.is_some_and(|freed| self.serves_again(freed));
             }
-            Command::OfferWorkspace { stream }
-            | Command::EnterCapture { stream, .. }
-            | Command::Record { user: stream, .. }
-            | Command::RecordAddress { user: stream, .. } => self.call.stream = Some(stream),
+            Command::OfferWorkspace { stream } | Command::EnterCapture { stream, .. } => {
+                self.call.stream = Some(stream);
+            }
+            // Even a call that reports an error may have taken the record.
+            Command::Record { user, .. } | Command::RecordAddress { user, .. } if !is_misuse => {
+                let queue = self.order.queue(user);
+                self.order.queues[queue].is_recorded = true;
+            }
             // What the program gives up may be released before the call returns.
             Command::Free { .. } | Command::FreeAddress { .. } if !self.is_forked => {
                 self.paths.reach_if(self.is_dropped, Path::BlockOutlivedAllocator);
@@ -57,7 +61,8 @@ impl Checker {
         self.call.is_open = false;
         self.check_current_device();
         self.forget_released_workspaces();
-        self.may_leak |= self.is_dropped && self.call.failures > 1;
+        self.may_leak |= self.is_dropped
+            && (self.call.failures > 1 || self.call.may_wait && self.has_only_foreign_captures());
         match result {
             Ok(Reply::Unavailable) => {}
             Ok(_) if self.call.is_misuse && !self.is_forked => {

@@ -246,7 +246,7 @@ impl Known {
                 "after PyTorch failed to restore a grown segment",
             ),
             (
-                self.settings.contains("expandable_segments_reserve"),
+                self.version >= TorchVersion::new(2, 15),
                 "Invalid expandable segment structure",
                 "after PyTorch failed to restore a range that is mapped to its end",
             ),
