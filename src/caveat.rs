@@ -89,11 +89,6 @@ pub enum Caveat {
     ContradictedSize { key: &'static str, size: Mebibytes },
     #[display("The history does not follow the rules of the noted PyTorch {version}.")]
     ContradictedVersion { version: String },
-    #[display(
-        "The recorded settings say backend:compact, but under them the history would have no \
-         {action} events. The job may have run on another allocator."
-    )]
-    ContradictedBackend { action: &'static str },
 
     // About an error message.
     #[display(

@@ -1,7 +1,7 @@
 //! The metadata that `vramsim.record` adds to a snapshot, checked against the history.
 
 use serde::Serialize;
-use vramsim_core::{Action, Backend, DeviceId, Settings, TorchVersion};
+use vramsim_core::{Backend, DeviceId, Settings, TorchVersion};
 use vramsim_replay::{self as replay, BoundKind, Options, Replay, ReplayError};
 use vramsim_traces::{Note, Snapshot};
 
@@ -168,7 +168,6 @@ impl RecordedMetadata {
         };
         let mut all = Self::read(snapshot, device);
         all.rules = version.or(all.rules);
-        all.check_backend(snapshot, device);
         let none = Self { capacity: None, limit: None, rules: version, ..all.clone() };
         let first = attempt(all.clone());
         let reach =
@@ -236,18 +235,6 @@ impl RecordedMetadata {
         }
         let dropped = all.rules.filter(|_| self.rules.is_none()).map(|it| it.to_string());
         self.caveats.extend(dropped.map(|version| Caveat::ContradictedVersion { version }));
-    }
-
-    fn check_backend(&mut self, snapshot: &Snapshot, device: DeviceId) {
-        let settings = replay::recorded_settings(snapshot).0.unwrap_or_default();
-        let foreign = match AllocatorKind::of(snapshot, &settings) {
-            AllocatorKind::Compact => Action::SegmentAlloc,
-            AllocatorKind::Guard => Action::SegmentMap,
-            _ => return,
-        };
-        if snapshot.history(device).iter().any(|event| event.action == foreign) {
-            self.caveats.push(Caveat::ContradictedBackend { action: foreign.name() });
-        }
     }
 
     /// The device and the release in words, if either is noted.

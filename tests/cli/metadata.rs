@@ -96,7 +96,6 @@ fn notes_that_are_senseless_or_contradicted_are_named_and_left_out() {
         ("device.0.total", Note::Number(-1.0), "ignored: device.0.total"),
         ("torch_version", text("\u{1b}[2J"), "ignored: torch_version"),
         ("vramsim_conf", text("yes"), "ignored: vramsim_conf"),
-        ("vramsim_conf", text("backend:compact"), "may have run on another allocator"),
         ("format", Note::Integer(2), "format that this vramsim does not know"),
     ] {
         let file = noted(&context, LORA, &[(key, note)]);
