@@ -119,6 +119,10 @@ impl<P: Policy> ReleaseTransient for P {
 /// An enum and not a trait object, so that the warm path is inlined.
 #[enum_dispatch(Policy)]
 #[derive(Clone, Debug)]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "each device has one, and a box would slow its warm path"
+)]
 pub enum AnyBackend {
     Native,
     DriverPool,
