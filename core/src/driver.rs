@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use crate::device::{CurrentDevice, DeviceError, DeviceResult, StreamOrderedPools, VirtualMemory};
-use crate::source_calls::SourceCalls;
+use crate::source_calls::{SourceCalls, SourceSegment};
 use crate::{DeviceApi, DeviceId};
 
 /// Switches the thread's device only when a call needs it, so the warm path never does.
@@ -89,5 +89,26 @@ impl<'a> Driver<'a> {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Frees what is due, and returns what the sources would not take. No lock may be held.
+    pub fn free_to_sources(&self) -> Vec<(SourceSegment, DeviceError)> {
+        let due = std::mem::take(&mut self.source_calls.borrow_mut().to_free).into_iter();
+        let free = |it: &SourceSegment| {
+            self.device().and_then(|_| it.source.free(self.device_id(), it.address, it.size_bytes))
+        };
+        due.filter_map(|segment| free(&segment).err().map(|error| (segment, error))).collect()
+    }
+
+    /// Asks for the segment that is wanted, and says whether the request is to resume.
+    pub fn allocate_from_source(&self) -> bool {
+        let calls = &mut *self.source_calls.borrow_mut();
+        calls.answer = calls.wanted.take().map(|(source, size_bytes)| {
+            let address =
+                self.device().and_then(|_| source.allocate(self.device_id(), size_bytes))?;
+            Ok(SourceSegment { source, address, size_bytes })
+        });
+        calls.has_resumed = std::mem::take(&mut calls.is_suspended);
+        calls.has_resumed
     }
 }

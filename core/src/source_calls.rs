@@ -7,8 +7,6 @@
 use std::sync::Arc;
 
 use crate::device::{DeviceError, DeviceResult};
-use crate::driver::Driver;
-use crate::heap::Resource;
 use crate::{Refusal, SegmentSource};
 
 /// What a suspended request returns. No caller sees it.
@@ -21,13 +19,6 @@ pub struct SourceSegment {
     pub size_bytes: u64,
 }
 
-impl SourceSegment {
-    pub fn into_resource(self) -> Resource {
-        let Self { source, address, size_bytes } = self;
-        Resource::Segment { address, size_bytes, source: Some(source) }
-    }
-}
-
 #[derive(Default)]
 pub struct SourceCalls {
     /// The step at which the request last tried to grow.
@@ -35,9 +26,9 @@ pub struct SourceCalls {
     pub has_resumed: bool,
     /// What refused the request and how much it needed, once it has no step left.
     pub refused: Option<(Refusal, u64)>,
-    is_suspended: bool,
-    wanted: Option<(Arc<dyn SegmentSource>, u64)>,
-    answer: Option<DeviceResult<SourceSegment>>,
+    pub is_suspended: bool,
+    pub wanted: Option<(Arc<dyn SegmentSource>, u64)>,
+    pub answer: Option<DeviceResult<SourceSegment>>,
     /// No work uses these any more.
     pub to_free: Vec<SourceSegment>,
 }
@@ -60,36 +51,13 @@ impl SourceCalls {
     }
 
     /// The segment that the request asked for and then, having resumed, did not take.
-    pub fn take_unused(&mut self) -> Option<Resource> {
-        self.answer.take()?.ok().map(SourceSegment::into_resource)
+    pub fn take_unused(&mut self) -> Option<SourceSegment> {
+        self.answer.take()?.ok()
     }
 
     /// Suspends the request if memory that it has released is not yet back with its source.
     pub fn free_first(&mut self) -> DeviceResult {
         self.is_suspended = !self.to_free.is_empty();
         if self.is_suspended { Err(SUSPENDED) } else { Ok(()) }
-    }
-}
-
-impl Driver<'_> {
-    /// Frees what is due, and returns what the sources would not take. No lock may be held.
-    pub fn free_to_sources(&self) -> Vec<(SourceSegment, DeviceError)> {
-        let due = std::mem::take(&mut self.source_calls.borrow_mut().to_free).into_iter();
-        let free = |it: &SourceSegment| {
-            self.device().and_then(|_| it.source.free(self.device_id(), it.address, it.size_bytes))
-        };
-        due.filter_map(|segment| free(&segment).err().map(|error| (segment, error))).collect()
-    }
-
-    /// Asks for the segment that is wanted, and says whether the request is to resume.
-    pub fn allocate_from_source(&self) -> bool {
-        let calls = &mut *self.source_calls.borrow_mut();
-        calls.answer = calls.wanted.take().map(|(source, size_bytes)| {
-            let address =
-                self.device().and_then(|_| source.allocate(self.device_id(), size_bytes))?;
-            Ok(SourceSegment { source, address, size_bytes })
-        });
-        calls.has_resumed = std::mem::take(&mut calls.is_suspended);
-        calls.has_resumed
     }
 }

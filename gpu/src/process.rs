@@ -17,11 +17,9 @@ pub(crate) fn watch_for_forks() {
     {
         extern "C" fn in_child() {
             FORKS.fetch_add(1, Relaxed);
-            #[cfg(target_os = "linux")]
-            crate::sharing::close_after_fork();
         }
         static WATCH: std::sync::Once = std::sync::Once::new();
-        // SAFETY: the handler only uses atomics and closes files, which is allowed in the child of a fork.
+        // SAFETY: the handler only changes an atomic, which is allowed in the child of a fork.
         WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
     }
 }

@@ -9,8 +9,8 @@ use vramsim_traces::Snapshot;
 use crate::compact::CompactRecording;
 use crate::error::ReplayError;
 use crate::interpreter::DEVICE;
+use crate::outcome::{Replay, Source};
 use crate::program::Step;
-use crate::replay::{Replay, Source};
 
 /// Our allocator's state just after one recorded event. It is PyTorch's up to the first divergence.
 /// Of a history of `compact`, it is the recorded state.

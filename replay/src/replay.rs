@@ -1,91 +1,16 @@
 //! Replays one device's history.
 
-use vramsim_core::{Action, Backend, DeviceId, Settings, Stats};
-use vramsim_traces::{Recording, ScratchBlock, Snapshot, Usage};
+use vramsim_core::{Action, Backend, DeviceId, Settings};
+use vramsim_traces::{Recording, Snapshot};
 
 use crate::compact;
-use crate::compare::Divergence;
 use crate::error::ReplayError;
 use crate::infer::{Inference, infer};
 use crate::inferred::Inferred;
 use crate::options::Options;
+use crate::outcome::{Replay, Source};
 use crate::playback::{Comparison, Playback};
-use crate::program::Program;
 use crate::settings::recorded_settings_under;
-
-/// How one device's history replayed.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Replay {
-    /// The length of the recorded history.
-    pub events: usize,
-    /// Whether the allocator's decisions were compared with the recording's. They are not for a
-    /// history of `compact` that begins mid-run, of which only the requests are run.
-    pub is_compared: bool,
-    /// Where our allocator first differed from the recording; `None` if it never did.
-    pub first_divergence: Option<Divergence>,
-    /// Our allocator's statistics at the end. The program runs on past a divergence.
-    pub stats: Stats,
-    /// The most that was reserved: the history's own figure under `compact`, else ours.
-    pub recorded_peak_bytes: u64,
-    /// What the snapshot did not say.
-    pub inferred: Inferred,
-    /// The requests and calls that were run.
-    pub program: Program,
-    pub(crate) device: DeviceId,
-    pub(crate) source: Source,
-}
-
-/// Where the states at chosen events come from.
-#[derive(Clone, Debug)]
-pub(crate) enum Source {
-    Played(Box<Playback>),
-    /// The history itself, which was recorded under these settings.
-    Recorded(Box<Settings>),
-}
-
-impl Replay {
-    /// Whether the history was recorded under `compact`. [`Self::visit`] then shows the recorded
-    /// states, whether or not our allocator repeats them.
-    pub fn is_of_compact(&self) -> bool {
-        matches!(self.source, Source::Recorded(_))
-    }
-
-    /// The event from which the states that [`Self::visit`] shows are not the recording's.
-    pub fn layout_unknown_from(&self) -> Option<usize> {
-        self.first_divergence.filter(|_| !self.is_of_compact()).map(|at| at.event)
-    }
-
-    /// The history that was replayed, given the snapshot that it came from.
-    pub fn recording<'a>(&self, snapshot: &'a Snapshot) -> Recording<'a> {
-        let mut recording = Recording::new(snapshot, self.device);
-        recording.first = self.inferred.start.map_or(0, |start| start.cut_events);
-        match &self.source {
-            Source::Played(_) => recording,
-            Source::Recorded(settings) => recording.in_whole_pages(settings),
-        }
-    }
-
-    /// The memory that the history began with. For a damaged file this is a better start than
-    /// [`Recording::usage_at_start`], since inference has worked around the damage.
-    pub fn usage_at_start(&self) -> Usage {
-        let reserved_bytes = self.inferred.start.map_or(0, |start| start.reserved_bytes);
-        Usage { live_bytes: self.program.live_bytes_at_start(), reserved_bytes }
-    }
-
-    /// Whether the program called `empty_cache` right after it freed the block.
-    pub fn empties_cache_after(&self, block: &ScratchBlock) -> bool {
-        self.inferred.empty_cache_calls.binary_search(&block.end).is_ok()
-    }
-
-    /// The workspaces that a library such as cuDNN sized by the free memory, to try its kernels in.
-    /// With less memory the job would have asked for less.
-    pub fn trial_workspaces(&self, snapshot: &Snapshot) -> Vec<ScratchBlock> {
-        let least_bytes = self.stats.requested_bytes.all.peak / 4 + 1;
-        let recording = self.recording(snapshot);
-        recording.scratch_blocks(least_bytes).filter(|it| self.empties_cache_after(it)).collect()
-    }
-}
 
 /// Replays one device's history. Returns `None`, once its segments are found sound, if it has none.
 pub fn replay(

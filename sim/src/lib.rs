@@ -8,6 +8,7 @@
 //! | Check another allocator, or plant a bug in ours | [`subject::Subject`], [`subject::tampered`] |
 
 mod check;
+mod command;
 mod device;
 mod digest;
 mod named;

@@ -108,7 +108,7 @@ impl<D: DeviceApi> Shared<D> {
             let result = call(&mut cache);
             // Freeing it now could wait for the device.
             if let Some(segment) = driver.source_calls.borrow_mut().take_unused() {
-                cache.heap.release_queue.push(segment);
+                cache.heap.release_queue.push(segment.into());
             }
             drop(cache);
             // What a source refuses is offered again later, and the call may not need its room.
@@ -123,7 +123,7 @@ impl<D: DeviceApi> Shared<D> {
         let mut result = Ok(());
         for (segment, error) in driver.free_to_sources() {
             let cache = &self.caches[driver.device_id().0 as usize];
-            cache.lock().heap.release_queue.push(segment.into_resource());
+            cache.lock().heap.release_queue.push(segment.into());
             result = result.and(Err(error));
         }
         result

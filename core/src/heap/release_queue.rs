@@ -41,6 +41,12 @@ pub enum Resource {
     Pool(DriverPool),
 }
 
+impl From<SourceSegment> for Resource {
+    fn from(SourceSegment { source, address, size_bytes }: SourceSegment) -> Self {
+        Self::Segment { address, size_bytes, source: Some(source) }
+    }
+}
+
 impl Resource {
     fn release(&self, driver: &Driver, events: &mut EventCache) -> DeviceResult {
         match *self {

@@ -8,7 +8,7 @@ mod socket;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::sync::Mutex;
+use std::sync::{Mutex, Once};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket::Server;
@@ -92,6 +92,9 @@ impl CudaDevice {
             Ok((page, unsafe { export(page) }?))
         });
         let opened = opened.collect::<Result<Vec<_>, ShareError>>()?;
+        static WATCH: Once = Once::new();
+        // SAFETY: the handler only uses atomics and closes files, as the child of a fork may.
+        WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_after_fork)) });
         let exports = &mut *lock(&EXPORTS);
         let server = exports.server.take().map_or_else(Server::start, Ok);
         let ticket = exports.server.insert(server.map_err(ShareError::Files)?).ticket;
@@ -176,7 +179,7 @@ pub(crate) fn close_export(page: PhysicalHandle) {
 }
 
 /// A forked child, such as a data loader's worker, would keep the pages and the socket alive.
-pub(crate) fn close_after_fork() {
+extern "C" fn close_after_fork() {
     let Ok(mut exports) = EXPORTS.try_lock() else { return };
     let listener = exports.server.take().map(|server| server.listener);
     // Dropping the map would free memory, which the child of a fork must not do.

@@ -7,7 +7,7 @@ use vramsim_core::{
     Result, Settings, Warning,
 };
 
-use crate::pools::{Holders, Scopes};
+use crate::scopes::{Holders, Scopes};
 use crate::{Conf, message};
 
 const STAY_AS_CHANGED: [&str; 2] = ["expandable_segments:", "large_segment_size_mb:"];

@@ -14,8 +14,10 @@ mod conf;
 mod handle;
 mod message;
 mod pools;
+mod scopes;
 
 pub use adapter::TorchAllocator;
 pub use c::change_settings;
 pub use conf::Conf;
-pub use pools::{Checkpoint, Filter, Restored};
+pub use pools::{Checkpoint, Restored};
+pub use scopes::Filter;

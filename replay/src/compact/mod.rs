@@ -15,9 +15,9 @@ use vramsim_traces::{MAX_DEVICE_BYTES, Note, Recording};
 use crate::error::ReplayError;
 use crate::inferred::{BoundKind, Inferred};
 use crate::options::Options;
+use crate::outcome::{Replay, Source};
 use crate::playback::{Comparison, Playback};
 use crate::program::{Program, Step};
-use crate::replay::{Replay, Source};
 use crate::settings::installed_conf;
 use crate::trial::Trial;
 

@@ -40,8 +40,8 @@ use vramsim_core::device::{CaptureId, CurrentDevice, MemoryInfo, ThreadId};
 use vramsim_core::{DeviceId, DeviceStream, PoolId, Request, Stream};
 pub use watched::Watched;
 
+use crate::command::Key;
 use crate::digest::Digest;
-use crate::subject::Key;
 
 /// Devices past the 64th share the last bit.
 #[derive(Clone, Copy, Default)]

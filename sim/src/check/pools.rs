@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use vramsim_core::device::{CaptureId, ThreadId};
 use vramsim_core::{DeviceId, PoolId};
 
-use crate::subject::Key;
+use crate::command::Key;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Claim {

@@ -10,7 +10,7 @@ use super::blocks::{BlockId, Grant};
 use super::bounds::Cap;
 use super::pools::Claim;
 use super::{CallState, Checker, DeviceSet, Path, Rule};
-use crate::subject::{Command, Key, Reply};
+use crate::command::{Command, Key, Reply};
 
 impl Checker {
     /// Takes every driver call for the allocator's, until [`Self::after`].

@@ -7,8 +7,8 @@ use super::bounds::Cap;
 use super::order::{QueueId, Stamps};
 use super::promises::Backend;
 use super::{Checker, Path, Rule, Violation};
+use crate::command::Command;
 use crate::device::Call;
-use crate::subject::Command;
 
 impl Checker {
     /// Whether a command empties the cache, drops a pool or ends the allocator.
