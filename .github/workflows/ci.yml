@@ -35,6 +35,7 @@ jobs:
         with:
           persist-credentials: false
       - run: pipx install 'maturin==1.*'
+      - run: .ci/packages cargo
       - run: .ci/packages pip
       - run: .ci/wheel build --release
       - uses: actions/upload-artifact@v4
