@@ -46,7 +46,7 @@ impl DeviceCache {
             true => heap.pools.route_warm(request, thread(), heap.rules.newest_scope_wins)?,
             false => PoolSlot::DEFAULT,
         };
-        // One choice of back end here, and not one for each of its calls, saves a tenth.
+        // Matching here picks the back end once, instead of in each of its calls.
         match &self.backend {
             AnyBackend::Native(backend) => allocate_cached(backend, heap, request, pool),
             AnyBackend::Compact(backend) => allocate_cached(backend, heap, request, pool),
