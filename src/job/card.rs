@@ -7,35 +7,52 @@ use serde::Serialize;
 /// What a CUDA context takes with cuBLAS and cuDNN loaded. Without them it takes 520 MiB of an H100.
 const ALLOWANCE_MIB: u64 = 768;
 
-/// Each card's memory in MiB as CUDA reports it, which is less than advertised. Apart from the
-/// H100's these are typical figures, rounded down: drivers and ECC move them by a percent or two.
-const CARDS: [(&str, u64); 28] = [
+/// Each card's `total_memory` in MiB, which is less than advertised. Drivers and ECC move it by a
+/// percent or two, so these are the low end of what Linux reports. Windows reports about 450 more,
+/// and its desktop takes that. A model that is sold in several sizes has a row for each.
+const CARDS: &[(&str, u64)] = &[
     ("T4", 14_910),
-    ("P100", 16_270),
-    ("V100-16GB", 16_140),
+    ("P100-12GB", 12_180),
+    ("P100-16GB", 16_260),
+    ("V100-16GB", 16_130),
     ("V100-32GB", 32_490),
     ("L4", 22_470),
     ("A10", 22_500),
     ("A10G", 22_500),
     ("A40", 45_400),
-    ("L40", 45_400),
+    ("L40", 45_380),
     ("L40S", 45_400),
-    ("A100-40GB", 40_330),
+    ("A100-40GB", 40_320),
     ("A100-80GB", 81_030),
+    ("A800-80GB", 81_030),
     ("H100", 81_079),
+    ("H100-NVL", 95_320),
+    ("H800", 81_000),
+    ("H20", 97_280),
+    ("H20-3e", 143_150),
     ("H200", 143_150),
+    ("GH200-96GB", 96_760),
+    ("GH200-144GB", 145_400),
+    ("B200", 182_630),
+    ("B300", 274_110),
     ("RTX-A5000", 24_100),
     ("RTX-A6000", 48_500),
+    ("RTX-PRO-6000", 97_240),
     ("RTX-2080-Ti", 10_820),
-    ("RTX-3060", 11_900),
-    ("RTX-3070", 7_840),
-    ("RTX-3080", 9_870),
+    ("RTX-3060-8GB", 7_750),
+    ("RTX-3060-12GB", 11_900),
+    ("RTX-3070", 7_750),
+    ("RTX-3080-10GB", 9_850),
+    ("RTX-3080-12GB", 11_900),
     ("RTX-3090", 24_120),
-    ("RTX-4060", 7_800),
+    ("RTX-4060", 7_780),
+    ("RTX-4060-Ti-8GB", 7_800),
     ("RTX-4060-Ti-16GB", 15_940),
-    ("RTX-4070", 11_870),
+    ("RTX-4070", 11_860),
     ("RTX-4080", 15_940),
     ("RTX-4090", 24_080),
+    ("RTX-5070", 11_750),
+    ("RTX-5070-Ti", 15_800),
     ("RTX-5080", 15_820),
     ("RTX-5090", 32_080),
 ];
@@ -54,18 +71,34 @@ pub struct Card {
 
 /// The name matches no card, or several.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("name one of {}, or give --capacity", .0.join(", "))]
+#[error(
+    "{}name one of {}, or give --capacity",
+    if .0.len() < CARDS.len() { "that card comes in several sizes; " } else { "" }, .0.join(", ")
+)]
 pub struct UnknownCard(Vec<&'static str>);
 
 /// A name's words, less those that do not tell cards apart: "NVIDIA A100-SXM4-80GB" is a100, 80gb.
 fn words_of(name: &str) -> Vec<String> {
-    const NOISE: [&str; 5] = ["nvidia", "tesla", "geforce", "rtx", "pcie"];
-    let name = name.to_lowercase().replace(" gb", "gb").replace("ti", " ti ").replace("rtx", " ");
+    const NOISE: &str = "nvidia tesla geforce pcie ac blackwell server workstation max q edition";
+    const SPELLINGS: [(&str, &str); 8] = [
+        (" gb", "gb"),
+        ("rtx", " "),
+        ("0ti", "0 ti "),
+        (" ti", " ti "),
+        ("nvl", " nvl "),
+        ("pro", " pro "),
+        // The driver names a GH200 after its CPU's memory.
+        ("gh200 480gb", "gh200 96gb"),
+        ("gh200 120gb", "gh200 96gb"),
+    ];
+    let name = name.to_lowercase().replace(['-', '_'], " ");
+    let name = SPELLINGS.iter().fold(name, |name, (typed, meant)| name.replace(typed, meant));
     let words = name.split(|character: char| !character.is_alphanumeric());
-    let is_noise =
-        |word: &str| NOISE.contains(&word) || word.starts_with("sxm") || word.starts_with("hbm");
+    let is_noise = |word: &str| {
+        NOISE.split(' ').any(|it| it == word) || word.starts_with("sxm") || word.starts_with("hbm")
+    };
     let is_short_size =
-        |word: &str| word.strip_suffix('g').is_some_and(|n| n.parse::<u8>().is_ok());
+        |word: &str| word.strip_suffix('g').is_some_and(|n| n.parse::<u16>().is_ok());
     let sized = |word: &str| word.to_owned() + if is_short_size(word) { "b" } else { "" };
     words.filter(|word| !word.is_empty() && !is_noise(word)).map(sized).collect()
 }
@@ -111,18 +144,63 @@ mod tests {
             ("rtx2080ti", "RTX-2080-Ti"),
             ("A10G", "A10G"),
             ("L4 24 GB", "L4"),
+            ("4060Ti16GB", "RTX-4060-Ti-16GB"),
+            ("NVIDIA GeForce RTX 4060 Ti 8 GB", "RTX-4060-Ti-8GB"),
+            ("3060 12G", "RTX-3060-12GB"),
+            ("NVIDIA A800 80GB PCIe", "A800-80GB"),
+            ("h100nvl", "H100-NVL"),
+            ("NVIDIA H20", "H20"),
+            ("NVIDIA GH200 480GB", "GH200-96GB"),
+            ("NVIDIA GH200 144G HBM3e", "GH200-144GB"),
+            ("B200 192GB", "B200"),
+            ("NVIDIA B300 SXM6 AC", "B300"),
+            ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTX-PRO-6000"),
         ] {
             assert_eq!(typed.parse::<Card>().map(|card| card.name), Ok(name), "{typed}");
         }
     }
 
     #[test]
-    fn a_name_that_could_be_two_cards_or_a_larger_one_is_refused() {
-        assert_eq!("A100".parse::<Card>(), Err(UnknownCard(vec!["A100-40GB", "A100-80GB"])));
-        assert!(
-            ["RTX 3060 8GB", "RTX 3080 Ti", "H100 NVL", ""]
-                .iter()
-                .all(|name| name.parse::<Card>().is_err())
-        );
+    fn each_size_is_at_most_what_real_cards_report_and_within_a_percent_of_it() {
+        // In MiB, from public logs of PyTorch and other CUDA programs on Linux.
+        let reports = "T4 14912,P100-16GB 16269,V100-16GB 16130,V100-32GB 32494,L4 22563,A10 22513,\
+            A10G 22587,A40 45416,L40 45386,L40S 45468,A100-40GB 40326,A100-80GB 81038,A800 81051,\
+            H100 81079,H100-NVL 95320,H20 97285,H200 143156,GH200-480GB 96768,B200 182630,\
+            B300 274114,A5000 24138,A6000 48676,PRO-6000 97250,2080Ti 10825,3060-12GB 11908,\
+            3070 7753,3080-10GB 9851,3090 24259,4060 7807,4060Ti-8GB 7806,4060Ti-16GB 15944,\
+            4080 15945,4090 24081,5070 11776,5070Ti 15821,5080 15840,5090 32102";
+        for (name, mib) in reports.split(',').filter_map(|report| report.split_once(' ')) {
+            let listed = name.parse::<Card>().unwrap().total >> 20;
+            assert!((listed..listed + listed / 100).contains(&mib.parse().unwrap()), "{name}");
+        }
+    }
+
+    #[test]
+    fn each_listed_name_is_that_card() {
+        for &(name, _) in CARDS {
+            assert_eq!(name.parse::<Card>().map(|card| card.name), Ok(name));
+        }
+    }
+
+    #[test]
+    fn a_name_with_two_sizes_is_refused_with_both() {
+        for (typed, choices) in [
+            ("A100", "A100-40GB, A100-80GB"),
+            ("4060Ti", "RTX-4060-Ti-8GB, RTX-4060-Ti-16GB"),
+            ("P100", "P100-12GB, P100-16GB"),
+            ("3060", "RTX-3060-8GB, RTX-3060-12GB"),
+            ("RTX 3080", "RTX-3080-10GB, RTX-3080-12GB"),
+            ("GH200", "GH200-96GB, GH200-144GB"),
+        ] {
+            let error = typed.parse::<Card>().unwrap_err().to_string();
+            assert!(error.contains(&format!("sizes; name one of {choices}, or")), "{error}");
+        }
+    }
+
+    #[test]
+    fn another_model_or_size_is_not_taken_for_a_listed_one() {
+        for typed in ["RTX 3060 6GB", "RTX 3080 Ti", "RTX 4090 Laptop GPU", "A800 40GB", ""] {
+            assert!(typed.parse::<Card>().is_err(), "{typed}");
+        }
     }
 }
