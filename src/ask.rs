@@ -1,16 +1,15 @@
 //! Each answer from its inputs to its output file. The command and the Python package call these.
 
-use std::io::{self, Write};
 use std::path::Path;
 
 use derive_more::Display;
 use serde::Serialize;
 use vramsim_core::Settings;
-use vramsim_traces::AtomicFile;
 
 use crate::explain::Explanation;
 use crate::job::{JobError, check_device, refuse};
 use crate::load::{self, Input, Observer, Task};
+use crate::output::{Format, Output};
 use crate::report::Page;
 use crate::{Printable, Question, config, diff, fit, replay, tune, whatif};
 
@@ -40,7 +39,7 @@ pub fn report(
     question: &Question,
     to: &dyn Observer,
 ) -> Result<Written> {
-    let file = Output::create(output, inputs)?;
+    let file = Output::create(output, Format::Page, inputs)?;
     let (job, logs) = load::job_and_logs(inputs, to)?;
     if job.ranks().is_empty() {
         return refuse("a report needs a snapshot; for a log alone, use vramsim explain");
@@ -60,7 +59,8 @@ pub fn whatif(
     to: &dyn Observer,
 ) -> Result<whatif::Report> {
     let question = &with_checked_conf(question)?;
-    let file = output.map(|path| Output::create(path, std::slice::from_ref(input))).transpose()?;
+    let create = |path| Output::create(path, Format::Simulation, std::slice::from_ref(input));
+    let file = output.map(create).transpose()?;
     let job = load::job(input, to)?;
     let runs = job.runs(question.device, question.torch_version)?;
     let report = whatif::Report::new(&runs, question)?;
@@ -151,26 +151,4 @@ fn with_checked_conf(question: &Question) -> Result<Question> {
     let accept = |conf| config::accept(conf, version);
     let conf = question.conf.as_deref().map(accept).transpose();
     Ok(Question { conf: conf.or_else(|it| refuse(format!("--conf: {it}")))?, ..question.clone() })
-}
-
-/// An output file whose errors name it. It is made before the work, so that a bad path fails first.
-pub(crate) struct Output<'a>(&'a Path, AtomicFile);
-
-impl<'a> Output<'a> {
-    pub fn create(path: &'a Path, inputs: &[Input]) -> Result<Self> {
-        let mut inputs = inputs.iter().filter_map(|input| input.path()?.canonicalize().ok());
-        if path.canonicalize().is_ok_and(|path| inputs.any(|input| input == path)) {
-            let path = path.display();
-            return refuse(format!("{path} is the input; name another file for the output"));
-        }
-        Ok(Self(path, AtomicFile::create(path).or_else(|error| cannot_write(path, &error))?))
-    }
-
-    pub fn write(self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-        self.1.write(contents).or_else(|error| cannot_write(self.0, &error))
-    }
-}
-
-fn cannot_write<T>(path: &Path, error: &io::Error) -> Result<T> {
-    refuse(format!("cannot write {}: {error}", path.display()))
 }

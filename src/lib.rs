@@ -19,6 +19,7 @@ pub mod job;
 pub mod load;
 mod moment;
 mod oom;
+mod output;
 mod question;
 pub mod replay;
 pub mod report;

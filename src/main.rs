@@ -10,8 +10,9 @@ const NEEDS_PIP: &str = "running a Python program needs vramsim's pip package, a
 
 fn main() -> ExitCode {
     let itself = Vec::from_iter(std::env::current_exe().ok().map(Into::into));
-    ExitCode::from(match commands::main(std::env::args_os().skip(1).collect(), &itself) {
+    let words: Vec<_> = std::env::args_os().skip(1).collect();
+    ExitCode::from(match commands::main(words.clone(), &itself) {
         Next::Exit(status) => status,
-        Next::Launch(_) => commands::refuse(NEEDS_PIP),
+        Next::Launch(_) => commands::refuse(&words, NEEDS_PIP),
     })
 }

@@ -37,6 +37,6 @@ pub fn main(python: Python<'_>, words: Vec<OsString>, itself: Vec<OsString>) -> 
 
 /// Prints an error as the command does, and returns the exit status for it.
 #[pyfunction]
-pub fn refuse(message: OsString) -> u8 {
-    commands::refuse(&message.to_string_lossy())
+pub fn refuse(words: Vec<OsString>, message: OsString) -> u8 {
+    commands::refuse(&words, &message.to_string_lossy())
 }

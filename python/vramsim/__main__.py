@@ -30,7 +30,7 @@ def main() -> int:
     try:
         return launch(outcome)
     except Error as error:
-        return _native.refuse(str(error))
+        return _native.refuse(sys.argv[1:], str(error))
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ use vramsim_conformance::{Device, Report, Suite};
 use vramsim_gpu::{CudaDevice, StartError};
 use vramsim_sim::SimDevice;
 
-use super::terminal::Terminal;
-use crate::ask::Output;
+use super::terminal::{Terminal, named_file};
+use crate::output::{Format, Output};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -30,10 +30,11 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
     /// Also write the results to this file as JUnit XML.
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = named_file())]
     junit: Option<PathBuf>,
     /// Also write the device's answers to the driver contract to this file.
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["only", "clean_only"])]
+    #[arg(long, value_name = "FILE", value_parser = named_file())]
+    #[arg(conflicts_with_all = ["only", "clean_only"])]
     answers: Option<PathBuf>,
 }
 
@@ -74,8 +75,9 @@ pub fn run(arguments: &Arguments, itself: &[OsString], terminal: &Terminal) -> R
     if let Some(has_passed) = run_if_child(arguments) {
         return Ok(has_passed);
     }
-    let [junit, answers] = [&arguments.junit, &arguments.answers]
-        .map(|path| path.as_deref().map(|path| Output::create(path, &[])).transpose());
+    let create = |path| Output::create(path, Format::Results, &[]);
+    let [junit, answers] =
+        [&arguments.junit, &arguments.answers].map(|path| path.as_deref().map(create).transpose());
     let (junit, answers) = (junit?, answers?);
     let report = match arguments.on {
         Target::Sim => run_suite(Suite::new("the simulator", simulator), "sim", arguments, itself)?,
@@ -89,11 +91,10 @@ pub fn run(arguments: &Arguments, itself: &[OsString], terminal: &Terminal) -> R
     };
     let kind = if arguments.clean_only { "clean case" } else { "case" };
     ensure!(!report.cases.is_empty(), "no {kind}'s name contains {:?}", arguments.only);
-    terminal.print(&report)?;
     for (file, text) in [(junit, report.junit()), (answers, report.answers())] {
         file.map_or(Ok(()), |file| file.write(|out| out.write_all(text.as_bytes())))?;
     }
-    Ok(report.is_conforming())
+    Ok(terminal.print(&report)?.is_conforming())
 }
 
 fn run_suite(

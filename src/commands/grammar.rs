@@ -31,7 +31,7 @@ pub enum Command {
     Explain(Explain),
     /// Write that answer as one HTML page, with charts, that works offline.
     Report {
-        /// The page to write.
+        /// The page to write, or - for standard output.
         #[arg(short, long, value_name = "FILE.html")]
         output: PathBuf,
         #[command(flatten)]
@@ -49,7 +49,7 @@ pub enum Command {
         /// Leave out the blocks made under a line, file or function.
         #[arg(long, value_name = "SITE")]
         drop: Vec<String>,
-        /// Also write the simulated run as a snapshot.
+        /// Also write the simulated run as a snapshot; - is standard output.
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
     },

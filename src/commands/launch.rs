@@ -8,6 +8,8 @@ use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
 
 use super::scenario::is_scenario;
+use super::terminal::named_file;
+use crate::output::Format;
 
 const PROGRAMS: &str = "\
 PROGRAM is a script (train.py), a module (-m train) or any command that starts Python
@@ -26,6 +28,18 @@ pub struct Launch {
     pub conf: Option<String>,
     /// The snapshot to record it to, and how.
     pub recording: Option<(PathBuf, RecordOptions)>,
+}
+
+impl Launch {
+    /// Refuses a recording that would replace a file of another kind.
+    fn checked(self) -> Result<Self> {
+        // The launcher has a plainer error for a file that the program's command names.
+        let is_in_command = |path: &PathBuf| self.program.iter().any(|word| word == path);
+        if let Some((path, _)) = self.recording.as_ref().filter(|(path, _)| !is_in_command(path)) {
+            Format::Recording.check_replaceable(path)?;
+        }
+        Ok(self)
+    }
 }
 
 /// The options of Python's `vramsim.record`.
@@ -68,6 +82,7 @@ impl Program {
 pub struct RecordArguments {
     /// The snapshot to write. Each rank writes its own, and .gz or .xz compresses it.
     #[arg(short, long, value_name = "FILE", default_value = "run.pickle")]
+    #[arg(value_parser = named_file())]
     output: PathBuf,
     #[command(flatten)]
     options: RecordOptions,
@@ -76,9 +91,9 @@ pub struct RecordArguments {
 }
 
 impl RecordArguments {
-    pub fn launch(self) -> Launch {
+    pub fn launch(self) -> Result<Launch> {
         let recording = Some((self.output, self.options));
-        Launch { program: self.program.words(), installs: false, conf: None, recording }
+        Launch { program: self.program.words(), installs: false, conf: None, recording }.checked()
     }
 }
 
@@ -92,7 +107,7 @@ pub struct RunArguments {
     #[arg(long, value_name = "SETTINGS")]
     conf: Option<String>,
     /// Also record the program to this snapshot, as `vramsim record` does.
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = named_file())]
     record: Option<PathBuf>,
     #[command(flatten)]
     options: RecordOptions,
@@ -105,7 +120,7 @@ impl RunArguments {
         let program = self.program.words();
         ensure!(!program.first().is_some_and(|name| is_scenario(Path::new(name))), USE_SCENARIO);
         let recording = self.record.map(|path| (path, self.options));
-        Ok(Launch { program, installs: true, conf: self.conf, recording })
+        Launch { program, installs: true, conf: self.conf, recording }.checked()
     }
 }
 

@@ -8,14 +8,14 @@ mod simulate;
 mod terminal;
 
 use std::ffi::OsString;
-use std::io::{self, Write};
-use std::path::PathBuf;
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{CommandFactory, Parser};
 use grammar::{Cli, Command, Explain};
 pub use launch::{Launch, RecordOptions};
-use terminal::Terminal;
+use terminal::{Terminal, is_standard_stream};
 use vramsim_core::DeviceId;
 
 use crate::load::Input;
@@ -42,25 +42,45 @@ struct Completions {
 ///
 /// `itself` is the words that start another copy of this command.
 pub fn main(words: Vec<OsString>, itself: &[OsString]) -> Next {
-    let done = match Cli::try_parse_from([&"vramsim".into()].into_iter().chain(&words)) {
-        Ok(cli) => run(cli.command, itself, &Terminal { is_json: cli.json }),
+    let out = terminal(&words);
+    let done = match parse(&words) {
+        Ok(cli) => run(cli.command, itself, &out),
         Err(usage) => launch::check_refused_line(&words, &usage).map(|()| {
             let _ = usage.print();
-            Next::Exit(if usage.use_stderr() { BAD_INPUT } else { 0 })
+            if !usage.use_stderr() {
+                return Next::Exit(0);
+            }
+            let text = usage.to_string();
+            let parts = text.trim_start_matches("error: ").split("\n\n");
+            let cause =
+                parts.take_while(|it| !it.starts_with("Usage:") && !it.starts_with("For more"));
+            out.print_error_object(&cause.collect::<Vec<_>>().join("\n"));
+            Next::Exit(BAD_INPUT)
         }),
     };
-    done.unwrap_or_else(|error| Next::Exit(refuse(&format!("{error:#}"))))
+    done.unwrap_or_else(|error| Next::Exit(refuse(&words, &format!("{error:#}"))))
 }
 
-/// Prints an error, and returns the exit status for it.
-pub fn refuse(message: &str) -> u8 {
+/// Prints the error of the command that `words` spell, and returns the exit status for it.
+pub fn refuse(words: &[OsString], message: &str) -> u8 {
     let lines: Vec<_> = message.lines().map(|line| Printable(line).to_string()).collect();
     let _ = writeln!(io::stderr(), "error: {}", lines.join("\n"));
+    terminal(words).print_error_object(message);
     BAD_INPUT
 }
 
+fn parse(words: &[OsString]) -> Result<Cli, clap::Error> {
+    Cli::try_parse_from([&"vramsim".into()].into_iter().chain(words))
+}
+
+/// A line that cannot be parsed may still ask for JSON.
+fn terminal(words: &[OsString]) -> Terminal {
+    let has_flag = || words.iter().take_while(|&word| word != "--").any(|word| word == "--json");
+    Terminal { is_json: parse(words).map_or_else(|_| has_flag(), |cli| cli.json) }
+}
+
 fn input(path: PathBuf) -> Input {
-    if path.as_os_str() == "-" { Input::Stdin } else { Input::Path(path) }
+    if is_standard_stream(&path) { Input::Stdin } else { Input::Path(path) }
 }
 
 fn run(command: Command, itself: &[OsString], out: &Terminal) -> Result<Next> {
@@ -69,13 +89,23 @@ fn run(command: Command, itself: &[OsString], out: &Terminal) -> Result<Next> {
         Command::Explain(Explain { files, flags }) => {
             out.print(ask::explain(&inputs(files), &flags.question(), out)?).map(|_| true)?
         }
-        Command::Report { output, explain: Explain { files, flags } } => out
-            .print(ask::report(&inputs(files), &output, &flags.question(), out)?)
-            .map(|_| true)?,
+        Command::Report { output, explain: Explain { files, flags } } => {
+            let write =
+                |path: &Path| Ok(ask::report(&inputs(files), path, &flags.question(), out)?);
+            out.print_beside(&output, write, |it| format!("{}\n", Printable(&it.verdict)))?;
+            true
+        }
         Command::Whatif { trace, flags, scale: mut edits, drop, output } => {
             edits.extend(drop.iter().map(|site| Edit::dropping(site)));
             let question = Question { edits, ..flags.question() };
-            out.print(ask::whatif(&input(trace), output.as_deref(), &question, out)?)?.fits()
+            let ask =
+                |output: Option<&Path>| Ok(ask::whatif(&input(trace), output, &question, out)?);
+            let Some(output) = output else {
+                return Ok(Next::Exit(u8::from(!out.print(ask(None)?)?.fits())));
+            };
+            let is_on_screen = is_standard_stream(&output) && io::stdout().is_terminal();
+            ensure!(!is_on_screen, "a snapshot is binary; pipe it somewhere, or give -o a file");
+            out.print_beside(&output, |path| ask(Some(path)), ToString::to_string)?.fits()
         }
         Command::Tune { trace, flags, no_expandable, no_async } => {
             let mut question = flags.question();
@@ -103,7 +133,7 @@ fn run(command: Command, itself: &[OsString], out: &Terminal) -> Result<Next> {
             let question = Question { conf, ..flags.question(None) };
             !out.print(ask::replay(&input(trace), &question, out)?)?.has_diverged()
         }
-        Command::Record(arguments) => return Ok(Next::Launch(arguments.launch())),
+        Command::Record(arguments) => return arguments.launch().map(Next::Launch),
         Command::Run(arguments) => return arguments.launch().map(Next::Launch),
         Command::Scenario(arguments) => scenario::run(&arguments, out)?,
         Command::Conform(arguments) => conform::run(&arguments, itself, out)?,

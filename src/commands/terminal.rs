@@ -1,10 +1,13 @@
-//! Prints answers, notes and progress.
+//! Prints answers, errors, notes and progress.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
@@ -25,13 +28,57 @@ impl Terminal {
             true => serde_json::to_string_pretty(&answer)? + "\n",
             false => answer.to_string(),
         };
-        let mut output = io::stdout().lock();
-        match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
-            // A reader such as `head` has seen all that it wants.
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(answer),
-            written => written.map(|()| answer).context("cannot write the answer"),
+        write_to_stdout(text.as_bytes()).map(|()| answer)
+    }
+
+    /// Has `work` write the file `output`, and prints its answer. For `-`, the file goes to standard
+    /// output, and the text that `aside` makes of the answer to standard error.
+    pub fn print_beside<T: Serialize + Display>(
+        &self,
+        output: &Path,
+        work: impl FnOnce(&Path) -> Result<T>,
+        aside: impl FnOnce(&T) -> String,
+    ) -> Result<T> {
+        if !is_standard_stream(output) {
+            return self.print(work(output)?);
+        }
+        ensure!(!self.is_json, "-o - and --json both need standard output; give -o a file");
+        let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
+        let path = folder.path().join("output");
+        let answer = work(&path)?;
+        write_to_stdout(File::open(path)?)?;
+        let _ = write!(io::stderr(), "{}", aside(&answer));
+        Ok(answer)
+    }
+
+    /// Under `--json`, prints an error for programs to read.
+    pub fn print_error_object(&self, message: &str) {
+        if self.is_json {
+            let error = serde_json::json!({"error": {"message": message}});
+            let _ = write_to_stdout(format!("{error:#}\n").as_bytes());
         }
     }
+}
+
+fn write_to_stdout(mut contents: impl Read) -> Result<()> {
+    let mut output = io::stdout().lock();
+    match io::copy(&mut contents, &mut output).and_then(|_| output.flush()) {
+        // A reader such as `head` has seen all that it wants.
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write the answer"),
+    }
+}
+
+pub fn is_standard_stream(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+/// Reads the path of an output that cannot share standard output with what else goes there.
+pub fn named_file() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| match is_standard_stream(&path) {
+        true => Err("this cannot go to standard output; name a file"),
+        false => Ok(path),
+    })
 }
 
 impl Observer for Terminal {

@@ -1,7 +1,7 @@
 //! A trial as a snapshot.
 
 use vramsim_core::{Result, SegmentInfo};
-use vramsim_traces::{EventDetails, RecordedSettings, Snapshot, TraceEvent};
+use vramsim_traces::{EventDetails, Note, RecordedSettings, Snapshot, TraceEvent};
 
 use crate::experiment::Experiment;
 
@@ -12,6 +12,8 @@ pub(super) fn empty_like(recorded: &Snapshot, conf: &str) -> Snapshot {
     snapshot.settings = Some(settings);
     snapshot.stacks = recorded.stacks.clone();
     snapshot.annotations = recorded.annotations.clone();
+    snapshot.notes.insert("format".to_owned(), Note::Integer(1));
+    snapshot.notes.insert("simulated_from".to_owned(), Note::Text("whole".into()));
     snapshot
 }
 

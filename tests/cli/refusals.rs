@@ -27,7 +27,7 @@ fn a_refused_line_gets_its_cause() {
         ("run --cnof x -- train.py", "--conf"),
         ("run a.scenario", "`vramsim scenario`"),
         ("run -- sim/scenarios/incidents", "`vramsim scenario`"),
-        ("--json run --fail-each-call a.scenario", "`vramsim scenario`"),
+        ("run --fail-each-call a.scenario", "`vramsim scenario`"),
         ("run --backend native sim/scenarios/incidents", "`vramsim scenario`"),
         ("scenario --backend nativ x", "native"),
         ("simulate --backend jemalloc", "name native"),
@@ -43,5 +43,7 @@ fn a_refused_line_gets_its_cause() {
         // The usage that follows an error names every flag.
         outcome.stderr.truncate(outcome.stderr.find("Usage:").unwrap_or(usize::MAX));
         outcome.assert_refused(cause);
+        let with_flag = format!("--json {line}");
+        assert_says(&vramsim(&words(&with_flag)).json_with(2)["error"]["message"], cause);
     }
 }
