@@ -96,6 +96,12 @@ pub enum Caveat {
          after the dump."
     )]
     FailureNotInHistory,
+    #[display(
+        "The log has more than {} out-of-memory messages, and was read only up to line {}. To \
+         explain its end, pass that alone.",
+        grouped(*most as u64), grouped(*line as u64)
+    )]
+    TooManyMessages { most: usize, line: usize },
     #[display("17179869184.00 GiB is how PyTorch prints a size that is unknown or not set.")]
     PlaceholderSize,
     #[display(

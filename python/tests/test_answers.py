@@ -80,6 +80,16 @@ def test_an_error_is_explained_as_text_as_a_log_and_as_a_wrapped_exception(tmp_p
         assert (oom["cause"], oom["requested"]) == ("fragmentation", 2 << 30)
 
 
+def test_an_exceptions_traceback_informs_the_answer():
+    def eager_attention_forward():
+        raise RuntimeError(MESSAGE)  # not this: CUDA error: out of memory
+
+    with pytest.raises(RuntimeError) as raised:
+        eager_attention_forward()
+    (oom,) = vramsim.explain(raised.value)["ooms"]
+    assert oom["kinds"] == ["eager-attention"]
+
+
 def test_outputs_are_written(tmp_path):
     page = tmp_path / "-a page.html"
     answer = vramsim.report(samples.loaded("experts.small_card_expandable"), output=page)

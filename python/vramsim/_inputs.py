@@ -52,8 +52,10 @@ def traces_or_errors(inputs: tuple[object, ...]) -> list[Input]:
 
 def _trace_or_error(given: object, number: str) -> Input:
     if isinstance(given, BaseException):
-        # With its causes, since frameworks wrap the error; without the source lines.
-        text = "".join(traceback.format_exception(given, limit=0))
+        # With its causes, since frameworks wrap the error. A frame's source line is left out,
+        # because it may quote a message.
+        parts = traceback.format_exception(given)
+        text = "".join(it.splitlines(True)[0] if it.startswith('  File "') else it for it in parts)
         return f"<exception{number}>", text.encode(errors="replace")
     if isinstance(given, str) and not _may_be_path(given):
         return f"<message{number}>", given.encode(errors="replace")

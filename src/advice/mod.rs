@@ -4,6 +4,7 @@
 //! better than the recorded ones.
 
 mod compare;
+mod known;
 mod recommend;
 
 pub(crate) use compare::remedies;
@@ -166,12 +167,12 @@ pub enum Advice {
          short of RAM or page file (Windows and WSL). If neither, update the driver."
     )]
     CheckMachine,
-    #[display(
-        "Run nvidia-smi to look for other processes. If PyTorch's own cache fills the GPU, call \
-         torch.cuda.empty_cache() before the failing call. This error can also come from pinned \
-         host memory, or hide an index out of range (try CUDA_LAUNCH_BLOCKING=1)."
-    )]
-    MakeRoomForLibrary,
+    #[display("{sentence}")]
+    KnownRemedy {
+        about: &'static str,
+        #[serde(skip)]
+        sentence: String,
+    },
     #[display(
         "If the job failed, pass the rest of the log. If it went on, it is close to the GPU's size."
     )]

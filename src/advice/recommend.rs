@@ -1,6 +1,7 @@
 //! Picks the advice. [`recommend`] serves both `explain` and `tune`.
 
 use super::compare::{NOTABLE, is_worth_changing};
+use super::known::with_known_remedies;
 use super::{Advice, AsRecorded, Comparison};
 use crate::experiment::{DRIVER_POOL_ERROR, Verdict};
 use crate::job::{AllocatorKind, SizeSource};
@@ -136,12 +137,13 @@ fn add_untried(advice: &mut Vec<Advice>, oom: &Oom, has_searched: bool) {
     let untried = causes(oom).filter(|&cause| !is_settled(cause));
     let leads = !(has_settings || is_recorded && is_for_search(oom.cause));
     let at = if leads { 0 } else { advice.len() };
-    advice.splice(at..at, untried.map(|cause| for_cause(cause, oom, has_remedy)));
+    let untried = untried.map(|cause| (cause, for_cause(cause, oom, has_remedy)));
+    advice.splice(at..at, with_known_remedies(untried, oom));
 }
 
 /// What one failure's causes suggest, with nothing tried.
 pub(crate) fn for_failure(oom: &Oom) -> Vec<Advice> {
-    causes(oom).map(|cause| for_cause(cause, oom, false)).collect()
+    with_known_remedies(causes(oom).map(|cause| (cause, for_cause(cause, oom, false))), oom)
 }
 
 /// The main cause, then the others. Memory outside PyTorch is left out unless its size is known.
@@ -170,8 +172,7 @@ fn for_cause(cause: Cause, oom: &Oom, has_remedy: bool) -> Advice {
         (Cause::OtherProcess, ..) => Advice::StopOtherProcesses,
         (Cause::OutsidePytorch, ..) => Advice::CapOtherLibraries,
         (Cause::Limit, ..) => Advice::RaiseLimit,
-        (Cause::Unexplained, ..) => Advice::CheckMachine,
-        (Cause::Incomplete, Form::Library, _) => Advice::MakeRoomForLibrary,
+        (Cause::Unexplained | Cause::Budget | Cause::OtherResource, ..) => Advice::CheckMachine,
         (Cause::Incomplete, Form::Warning, _) => Advice::PassWholeLog,
         (Cause::Incomplete, Form::Async, _) => Advice::RunOnNative,
         (Cause::Incomplete, ..) => Advice::PassWholeMessage,

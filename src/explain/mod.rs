@@ -18,7 +18,7 @@ use crate::caveat::{self, Caveat, that_hold};
 use crate::job::{Job, JobError, Place, Remark, RequestLog, Run, Size, remarks};
 pub use crate::moment::{Breakdown, Holder, Moment, Pin, Share};
 use crate::oom;
-pub use crate::oom::{Cause, Figures, Form, Log, Oom};
+pub use crate::oom::{Cause, Figures, Form, Known, Log, Oom, Resource, Value};
 use crate::search::{self, Candidate, DeviceReport};
 pub use crate::sites::{Line, Phase, Site};
 

@@ -6,7 +6,7 @@ use std::fmt::{self, Display, Formatter};
 use vramsim_core::Bytes;
 
 use super::run::Device;
-use super::{Cause, Effect, Explanation, Form, Oom, Phase, Remedy, Site, summary};
+use super::{Effect, Explanation, Form, Oom, Phase, Remedy, Site, summary};
 use crate::moment::Moment;
 use crate::search::write_table;
 use crate::text::{Printable, counted, grouped, mib_range, or_empty, paragraph, paragraphs};
@@ -39,7 +39,7 @@ impl Display for Explanation {
         list(f, "Also", &self.findings(self.devices.first()))?;
         self.other_devices(f)?;
         self.other_messages(f)?;
-        let can_record = lead.is_none_or(|oom| !matches!(oom.form, Form::Host | Form::Metal));
+        let can_record = lead.is_none_or(Oom::can_be_recorded);
         f.write_str(if can_record && !self.has_history() { HOW_TO_RECORD } else { "" })
     }
 }
@@ -114,10 +114,13 @@ impl Explanation {
 
     /// One entry for each cause among the messages.
     fn other_messages(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let mut groups: BTreeMap<(bool, Cause), Vec<usize>> = BTreeMap::new();
+        let mut groups: BTreeMap<_, Vec<usize>> = BTreeMap::new();
         for (index, oom) in self.ooms.iter().enumerate() {
             if oom.form != Form::Snapshot && Some(index) != self.lead {
-                groups.entry((oom.form == Form::Warning, oom.cause)).or_default().push(index);
+                groups
+                    .entry((oom.form == Form::Warning, oom.cause, oom.known.kind()))
+                    .or_default()
+                    .push(index);
             }
         }
         let lead =
@@ -128,8 +131,8 @@ impl Explanation {
                 1 => format!("At {}", place(first)),
                 count => format!("{}, from {}", counted(count, "message"), place(first)),
             };
-            let is_alike =
-                lead.is_some_and(|lead| (lead.cause, lead.form) == (first.cause, first.form));
+            let sort = |oom: &Oom| (oom.cause, oom.form, oom.known.kind());
+            let is_alike = lead.is_some_and(|lead| sort(lead) == sort(first));
             format!("{place}: {}", if is_alike { "the same cause." } else { &first.verdict })
         };
         list(f, "Other messages", &groups.values().map(entry).collect::<Vec<_>>())

@@ -1,7 +1,7 @@
 //! Why a request failed, judged from the numbers that a message or a snapshot gives.
 
 use derive_more::Display;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 const MIB: u64 = 1 << 20;
 /// What a CUDA context, its libraries and a desktop usually take. Only the excess counts as a cause.
@@ -10,7 +10,9 @@ const USUAL_OUTSIDE_BYTES: u64 = 1536 * MIB;
 const ROUNDING_BYTES: u64 = 16 * MIB;
 
 /// Why a request failed.
-#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(
+    Clone, Copy, Debug, Default, Deserialize, Display, PartialEq, Eq, PartialOrd, Ord, Serialize,
+)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Cause {
@@ -32,6 +34,12 @@ pub enum Cause {
     /// PyTorch's per-process fraction refused the request.
     #[display("the per-process limit")]
     Limit,
+    /// A serving engine's share of the GPU is too small for what it was asked to serve.
+    #[display("a serving engine's budget")]
+    Budget,
+    /// What ran out is not the GPU's memory.
+    #[display("something other than GPU memory")]
+    OtherResource,
     /// By the numbers, the request should have worked.
     #[display("unexplained")]
     Unexplained,

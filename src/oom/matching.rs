@@ -32,6 +32,7 @@ pub(crate) fn complete(
         let mut best: Option<&Oom> = None;
         for (message, used) in messages.iter().zip(used.iter_mut()) {
             if matches!(message.form, Form::Native | Form::Warning)
+                && message.known.form().is_none()
                 && is_same_failure(message, &oom.figures)
             {
                 *used = true;
@@ -39,7 +40,8 @@ pub(crate) fn complete(
                 best = best.filter(|best| fit(best) >= fit(message)).or(Some(message));
             }
         }
-        let Some(Oom { figures: reported, rank, .. }) = best else { continue };
+        let Some(Oom { figures: reported, rank, known, .. }) = best else { continue };
+        oom.known = known.clone();
         oom.rank = rank.or(oom.rank);
         oom.figures.total = oom.figures.total.or(reported.total);
         oom.figures.outside_pytorch = reported.outside_pytorch;

@@ -1,11 +1,14 @@
 //! One failed request, from a message, a snapshot or both, and its cause.
 
 pub(crate) mod cause;
+mod known;
 pub(crate) mod log;
 pub(crate) mod matching;
+mod squeezed;
 mod wording;
 
 pub use cause::{Cause, Figures};
+pub use known::{Known, Resource, Value};
 pub use log::{Form, Log};
 use serde::Serialize;
 
@@ -30,6 +33,9 @@ pub struct Oom {
     /// The numbers.
     #[serde(flatten)]
     pub figures: Figures,
+    /// What its wording and its traceback show.
+    #[serde(flatten)]
+    pub known: Known,
     /// The least and most that the limit can have been, if `limit` is only an estimate.
     pub limit_range: Option<[u64; 2]>,
     /// How much more room the request needed, if that is known.
@@ -87,13 +93,24 @@ impl Oom {
     }
 
     fn judge(&mut self) {
-        (self.cause, self.also) = match self.form {
-            Form::Host => (Cause::Unexplained, Vec::new()),
-            Form::Metal if self.figures.limit.is_some() => (Cause::Limit, Vec::new()),
+        (self.cause, self.also) = match (self.known.cause(), self.form) {
+            (Some(cause), _) => (cause, Vec::new()),
+            (_, Form::Host) => (Cause::Unexplained, Vec::new()),
+            (_, Form::Metal) if self.figures.limit.is_some() => (Cause::Limit, Vec::new()),
             _ => self.figures.judge(),
         };
         self.short_by = self.figures.short_by().filter(|_| self.limit_range.is_none());
-        self.verdict = wording::verdict(self);
+        let mut sentences = self.known.sentences(&self.figures, self.cause);
+        if !self.known.is_whole() || sentences.is_empty() {
+            sentences.insert(0, wording::verdict(self));
+        }
+        self.verdict = sentences.join(" ");
+    }
+
+    /// Whether a recording of the job would show more about it.
+    pub(crate) fn can_be_recorded(&self) -> bool {
+        let is_ours = self.known.resource == Resource::Gpu && self.known.library.is_none();
+        is_ours && self.form != Form::Metal
     }
 
     /// Orders failures by how much they matter. The verdict is about the greatest.
@@ -103,7 +120,7 @@ impl Oom {
             !self.workspace_search,
             self.form == Form::Snapshot,
             self.form != Form::Warning,
-            self.cause != Cause::Incomplete,
+            self.known.is_specific() || self.cause != Cause::Incomplete && !self.known.is_whole(),
         )
     }
 }

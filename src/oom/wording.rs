@@ -85,7 +85,7 @@ pub(super) fn verdict(oom: &Oom) -> String {
         (Cause::Unexplained, _) => {
             format!("These numbers cannot explain the failure: {request} failed with {free} free.")
         }
-        (Cause::Incomplete, _) => incomplete(oom),
+        (Cause::Incomplete | Cause::Budget | Cause::OtherResource, _) => incomplete(oom),
     };
     text.push_str(&other_causes(oom));
     text
@@ -104,11 +104,6 @@ fn incomplete(oom: &Oom) -> String {
         _ => String::new(),
     };
     match oom.form {
-        Form::Library => {
-            "Out of memory in the driver or a library such as cuBLAS or cuDNN, not in \
-            PyTorch's allocator. The message has no numbers, so it cannot say who holds the memory."
-                .to_owned()
-        }
         Form::Warning => format!(
             "A warning, not yet a failure: the driver refused {request}{state}. PyTorch then empties \
              its cache and tries again, which is slow."

@@ -10,6 +10,7 @@ mod diff;
 mod docs;
 mod explain;
 mod fit;
+mod known;
 mod launch;
 mod messages;
 mod metadata;

@@ -32,6 +32,11 @@ fn wrapped(text: &str, width: usize, prefix: &str) -> String {
     lines.map(|line| format!("{prefix}{}\n", str::from_utf8(line).unwrap())).collect()
 }
 
+fn interleaved(first: &str, second: &str) -> String {
+    let mut second = second.lines();
+    first.lines().map(|line| format!("{line}\n{}\n", second.next().unwrap_or(""))).collect()
+}
+
 #[test]
 fn every_labelled_message_gets_its_cause() {
     for (text, cause) in labelled() {
@@ -60,6 +65,14 @@ fn a_log_reads_the_same_however_it_was_saved() {
         ("torchrun", prefixed(72, "[rank6]: ")),
         ("ray", prefixed(90, "(Worker pid=71) ERROR 04-01 23:46:56 [a.py:1] ")),
         ("dated", prefixed(100, "2026-01-02T03:04:05.678Z ")),
+        ("journal", prefixed(80, "Jan  2 03:04:05 gpu1 python[123]: ")),
+        ("syslog", prefixed(80, "2026-01-02T03:04:05+0000 gpu1 trainer: ")),
+        ("pdsh", prefixed(80, "10.0.0.2: ")),
+        ("kubernetes", prefixed(80, "2026-01-02T03:04:05.678Z stderr F ")),
+        ("any logger", prefixed(80, "03:04:05 <job 7> train.loop - WARN - ")),
+        ("levelled", prefixed(80, "2026-01-02 03:04:05 ERROR ")),
+        ("after NULs", "\0".repeat(5000) + &plain),
+        ("around NULs", format!("start\n{}{plain}", "\0".repeat(500))),
         ("quoted", prefixed(76, "> ")),
         ("boxed", each(&|text| wrapped(text, 76, "│ ").replace('\n', " │\n"))),
         ("coloured", each(&coloured)),
@@ -80,11 +93,31 @@ fn ranks_that_print_at_once_are_kept_apart() {
     let texts = labelled();
     let [first, second] =
         [(4, "[rank0]: "), (5, "[rank1]: ")].map(|(at, rank)| wrapped(&texts[at].0, 60, rank));
-    let mut second = second.lines();
-    let log: String =
-        first.lines().map(|line| format!("{line}\n{}\n", second.next().unwrap_or(""))).collect();
+    let log = interleaved(&first, &second);
     let read: Vec<_> = ooms(log).iter().map(|oom| json!([oom["rank"], oom["cause"]])).collect();
     assert_eq!(read, [json!([0, "other-process"]), json!([1, "fragmentation"])]);
+}
+
+#[test]
+fn hosts_and_processes_that_print_at_once_are_kept_apart() {
+    let texts = labelled();
+    for prefixes in
+        [["node-1: ", "node-2: "], ["Jan 02 03:04:05 a py[1]: ", "Jan 02 03:04:05 a py[2]: "]]
+    {
+        let [first, second] = [0, 1].map(|at| wrapped(&texts[4 + at].0, 60, prefixes[at]));
+        let causes: Vec<_> =
+            ooms(interleaved(&first, &second)).iter().map(|it| it["cause"].clone()).collect();
+        assert_eq!(causes, ["other-process", "fragmentation"], "{prefixes:?}");
+    }
+}
+
+#[test]
+fn reading_stops_at_ten_thousand_messages_and_the_answer_says_so() {
+    let context = TestContext::new();
+    let lines = "RuntimeError: CUDA error: out of memory\n".repeat(60_000);
+    let answer = explain(&[&context.write("many.log", lines + &labelled()[18].0)]);
+    assert_eq!(list(&answer["ooms"]).len(), 10_000);
+    assert_has!(answer["caveats"][0], {"kind": "too-many-messages", "line": 10_000});
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use crate::input::{self, Syntax};
@@ -40,16 +41,23 @@ pub fn read(input: impl Read, progress: impl FnMut(u64)) -> Result<Snapshot, Rea
     }
 }
 
-/// Gives each line of a log to `each`. The text may be UTF-8 or UTF-16, and compressed as for
-/// [`read`]. Bytes that are not valid are replaced, and a line of over 16 MiB comes in parts.
-pub fn read_lines(input: impl Read, mut each: impl FnMut(&str)) -> Result<(), ReadError> {
+/// Gives each line of a log to `each`, until that breaks. The text may be UTF-8 or UTF-16, and
+/// compressed as for [`read`].
+///
+/// Bytes that are not valid are replaced, and a line of over 16 MiB comes in parts.
+pub fn read_lines(
+    input: impl Read,
+    mut each: impl FnMut(&str) -> ControlFlow<()>,
+) -> Result<(), ReadError> {
     const LONGEST_LINE_BYTES: u64 = 16 << 20;
     let counts = Progress::default();
     let mut text = BufReader::new(input::open_text(input, &counts)?);
     let mut line = Vec::new();
     while text.by_ref().take(LONGEST_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
         counts.count_record();
-        each(String::from_utf8_lossy(&line).trim_end_matches(['\r', '\n']));
+        if each(String::from_utf8_lossy(&line).trim_end_matches(['\r', '\n'])).is_break() {
+            break;
+        }
         line.clear();
     }
     Ok(())

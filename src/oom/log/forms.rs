@@ -1,10 +1,10 @@
-//! The wordings of the message, as they read in lower case with the blanks squeezed out.
+//! The messages of PyTorch's allocators, as they read in lower case with the blanks squeezed out.
 
 use std::ops::Range;
 
-use super::sizes::{Text, leading_size};
 use super::{Form, ours};
 use crate::caveat::Caveat;
+use crate::oom::squeezed::{Text, leading_size};
 use crate::oom::{Figures, Oom};
 
 /// Room for a list of a hundred processes.
@@ -12,7 +12,7 @@ pub(super) const LONGEST_BYTES: usize = 6000;
 /// How far apart two phrases of one message's opening can be.
 const OPENING_BYTES: usize = 160;
 
-const OPENINGS: [(&str, Form); 25] = [
+const OPENINGS: [(&str, Form); 12] = [
     ("cudaoutofmemory", Form::Native),
     ("hipoutofmemory", Form::Native),
     ("xpuoutofmemory", Form::Native),
@@ -24,37 +24,14 @@ const OPENINGS: [(&str, Form); 25] = [
     ("failedwithoomondevice", Form::Warning),
     ("mpsbackendoutofmemory", Form::Metal),
     ("defaultcpuallocator:", Form::Host),
-    ("cudaerror:outofmemory", Form::Library),
-    ("hiperror:outofmemory", Form::Library),
-    ("drivererror:outofmemory", Form::Library),
-    ("runtimeerror(2):outofmemory", Form::Library),
-    ("cudafailureoutofmemory", Form::Library),
-    ("cudafailure2outofmemory", Form::Library),
-    ("cuda:outofmemory", Form::Library),
-    ("cudaerrormemoryallocation", Form::Library),
-    ("cudaerroroutofmemory", Form::Library),
-    ("hiperroroutofmemory", Form::Library),
-    ("statusallocfailed", Form::Library),
-    ("cufftallocfailed", Form::Library),
-    ("deviceallocationfailed", Form::Library),
     ("outofmemoryerror:", Form::Native),
 ];
 
-/// The messages in squeezed text, each with the part that its opening takes.
-pub(super) fn find(text: &str) -> Vec<(Range<usize>, Oom)> {
-    let openings = openings(text);
-    let ends = openings.iter().skip(1).map(|(span, _)| span.start).chain([text.len()]);
-    let read = |((span, form), end): (&(Range<usize>, Form), usize)| {
-        let message = read(*form, &text[span.start..end.min(span.start + LONGEST_BYTES)]);
-        (span.clone(), message)
-    };
-    openings.iter().zip(ends).map(read).collect()
-}
-
-fn openings(text: &str) -> Vec<(Range<usize>, Form)> {
-    let mut phrases: Vec<_> = (OPENINGS.iter())
+/// The part that each message's opening takes, from `from` on.
+pub(super) fn openings(text: &str, from: usize) -> Vec<(Range<usize>, Form)> {
+    let mut phrases: Vec<_> = (OPENINGS.iter().filter(|(phrase, _)| text[from..].contains(phrase)))
         .flat_map(|&(phrase, form)| {
-            text.match_indices(phrase).map(move |(at, _)| (at, phrase, form))
+            text[from..].match_indices(phrase).map(move |(at, _)| (from + at, phrase, form))
         })
         .collect();
     phrases.sort_by_key(|&(at, ..)| at);
@@ -71,10 +48,6 @@ fn openings(text: &str) -> Vec<(Range<usize>, Form)> {
             Some(last) if is_request && previous != phrase && gap < OPENING_BYTES => {
                 last.0.end = end
             }
-            // Newer releases name the error twice: in words, and by its code.
-            Some((span, Form::Library)) if phrase.ends_with("allocation") && gap < 32 => {
-                span.end = end
-            }
             _ if !is_opening(phrase, &text[..at], &text[end..]) => continue,
             _ => openings.push((at..end, form)),
         }
@@ -87,7 +60,8 @@ fn openings(text: &str) -> Vec<(Range<usize>, Form)> {
 fn is_opening(phrase: &str, before: &str, after: &str) -> bool {
     match phrase {
         "triedtoallocate" => leading_size(after).is_some_and(|(_, rest)| {
-            rest.trim_start_matches(['.', '(']).starts_with("gpu") || rest.len() <= 1
+            let next = rest.trim_start_matches(['.', '(']);
+            ["gpu", "mlu"].iter().any(|device| next.starts_with(device)) || rest.len() <= 1
         }),
         ours::OPENING => !ours::follows_pytorchs_words(before),
         "outofmemoryerror:" => ["torch.", "torch.cuda."].iter().any(|module| {
@@ -104,7 +78,7 @@ fn is_opening(phrase: &str, before: &str, after: &str) -> bool {
     }
 }
 
-fn read(form: Form, text: &str) -> Oom {
+pub(super) fn read(form: Form, text: &str) -> Oom {
     let text = Text(text);
     let mut notes = Vec::new();
     let mut figures = match form {
@@ -130,8 +104,7 @@ fn read(form: Form, text: &str) -> Oom {
             ..Figures::default()
         },
         Form::Host => Figures { requested: text.after("triedtoallocate"), ..Figures::default() },
-        Form::Library => Figures::default(),
-        Form::Native | Form::Snapshot => native(ours::before_our_words(text), &mut notes),
+        _ => native(ours::before_our_words(text), &mut notes),
     };
     let parts = ours::complete(text, &mut figures);
     if text.0.contains("17179869184") {

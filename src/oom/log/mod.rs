@@ -1,42 +1,30 @@
 //! Finds out-of-memory messages in a log, however it was wrapped, coloured, prefixed or escaped.
 //!
-//! Each rank's lines lose their prefixes and are joined with every blank squeezed out, so a line
+//! Each process's lines lose their prefixes and are joined with every blank squeezed out, so a line
 //! break may fall anywhere, even inside a number.
 
 mod clean;
+mod failures;
 mod forms;
+mod lines;
+mod others;
 mod ours;
-mod sizes;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::io::Read;
+use std::ops::ControlFlow;
 
+use failures::{MOST_MESSAGES, Process};
 use serde::Serialize;
 use vramsim_traces::ReadError;
 
 use super::Oom;
+use crate::caveat::Caveat;
 
-/// Only the lines near these phrases are parsed, so none may be common in training logs. Every
-/// message has several of them, in case a line break splits one.
-const TRIGGERS: [&str; 13] = [
-    "out of m",
-    "of memory",
-    "ofmemory",
-    "of_memory",
-    "to allocate",
-    "allocation",
-    "alloc_failed",
-    "with oom",
-    "on device",
-    "cpuallocator",
-    "total capac",
-    "by pytorch",
-    "memory in use",
-];
-const LINES_BEFORE: usize = 4;
-const LINES_AFTER: usize = 24;
-/// How much joined text is held before the messages in it are taken out.
+/// How much text is held before the messages in it are taken out.
 const BATCH_BYTES: usize = 1 << 20;
+/// A batch grows with the number of processes, up to this many, since each one's end is read twice.
+const MOST_PROCESSES: usize = 1024;
 
 /// What reported a failure.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -52,11 +40,11 @@ pub enum Form {
     Async,
     /// A warning that the driver refused memory, after which PyTorch flushes and tries again.
     Warning,
-    /// The driver or a library such as cuBLAS, in a call that bypasses PyTorch's allocator.
+    /// The driver, a library such as cuBLAS or NCCL, a serving engine or another framework.
     Library,
     /// Apple's Metal back end.
     Metal,
-    /// The allocator of main memory.
+    /// An allocator of main memory, or the system.
     Host,
 }
 
@@ -72,10 +60,26 @@ impl Log {
     pub fn read(name: impl Into<String>, input: impl Read) -> Result<Self, ReadError> {
         let mut scanner = Scanner::default();
         vramsim_traces::read_lines(input, |line| scanner.push(line))?;
-        scanner.take_messages();
+        scanner.take_failures(0);
         let (mut messages, source) = (scanner.messages, Some(name.into()));
         messages.sort_by_key(|message| message.line);
-        messages.iter_mut().for_each(|message| message.source.clone_from(&source));
+        let is_cut = messages.len() > MOST_MESSAGES;
+        messages.truncate(MOST_MESSAGES);
+        let last_line = messages.last().and_then(|message| message.line).filter(|_| is_cut);
+        let cut = last_line.map(|line| Caveat::TooManyMessages { most: MOST_MESSAGES, line });
+        for index in (0..messages.len()).rev() {
+            // A logger often prints an error once alone, and then again with its traceback.
+            if let [message, next, ..] = &mut messages[index..]
+                && (message.form, message.figures) == (next.form, next.figures)
+                && (next.known.has_context() && !message.known.has_context())
+                && next.known.kinds.starts_with(&message.known.kinds)
+                && message.known.is_whole() == next.known.is_whole()
+            {
+                message.known = next.known.clone();
+            }
+            messages[index].source.clone_from(&source);
+            messages[index].notes.extend(cut.clone());
+        }
         Ok(Self { messages })
     }
 
@@ -85,83 +89,74 @@ impl Log {
     }
 }
 
-/// One rank's squeezed text.
+/// The processes of one host or container, by rank.
 #[derive(Default)]
-struct Joined {
-    text: String,
-    /// Where in `text` each line begins, its number, and the rank that it names.
-    lines: Vec<(usize, usize, Option<u32>)>,
+struct Origin {
+    /// A line that names no rank belongs to this one, as when a terminal wrapped a long line.
+    last_rank: Option<u32>,
+    /// Each with whether it has printed during this batch.
+    ranks: BTreeMap<Option<u32>, (Process, bool)>,
 }
 
 #[derive(Default)]
 struct Scanner {
     line: usize,
-    before: VecDeque<String>,
-    lines_to_keep: usize,
-    /// A line that names no rank belongs to this one, as when a terminal wrapped a long line.
-    last_rank: Option<u32>,
-    ranks: BTreeMap<Option<u32>, Joined>,
+    previous: String,
+    last_origin: String,
+    origins: BTreeMap<String, Origin>,
+    batch_bytes: usize,
+    processes: usize,
     messages: Vec<Oom>,
 }
 
 impl Scanner {
-    fn push(&mut self, line: &str) {
+    fn push(&mut self, line: &str) -> ControlFlow<()> {
         self.line += 1;
-        let lower = line.to_ascii_lowercase();
-        let is_cut = lower.trim_end().ends_with("out of");
-        if is_cut || TRIGGERS.iter().any(|trigger| lower.contains(trigger)) {
-            while let Some(earlier) = self.before.pop_front() {
-                self.keep(self.line - self.before.len() - 1, &earlier);
-            }
-            self.lines_to_keep = LINES_AFTER;
-        }
-        if self.lines_to_keep == 0 {
-            self.before.drain(..(self.before.len() + 1).saturating_sub(LINES_BEFORE));
-            return self.before.push_back(lower);
-        }
-        self.keep(self.line, &lower);
-        self.lines_to_keep -= 1;
-        if self.lines_to_keep == 0 {
-            self.take_messages();
-        }
-    }
-
-    fn keep(&mut self, number: usize, line: &str) {
+        // A log that was truncated while its writer had it open begins with NULs.
+        let lower = line.trim_start_matches('\0').to_ascii_lowercase();
         let mut rank = None;
-        for part in clean::unescaped(line).split(['\n', '\r']) {
-            let (prefix, body) = clean::split_prefix(part);
-            rank = clean::rank(prefix).or(rank);
-            self.last_rank = rank.or(self.last_rank);
-            let joined = self.ranks.entry(self.last_rank).or_default();
-            joined.lines.push((joined.text.len(), number, rank));
-            joined.text.extend(clean::squeezed(body));
-            if joined.text.len() > BATCH_BYTES {
-                joined.take_messages(forms::LONGEST_BYTES, &mut self.messages);
+        for part in clean::unescaped(&lower).split(['\n', '\r']) {
+            rank = self.keep(part, rank);
+            let processes = self.processes.min(MOST_PROCESSES);
+            if self.batch_bytes > BATCH_BYTES + processes * forms::LONGEST_BYTES {
+                self.take_failures(forms::LONGEST_BYTES);
+            }
+            if self.messages.len() > MOST_MESSAGES {
+                return ControlFlow::Break(());
             }
         }
+        ControlFlow::Continue(())
     }
 
-    fn take_messages(&mut self) {
-        for mut joined in std::mem::take(&mut self.ranks).into_values() {
-            joined.take_messages(0, &mut self.messages);
+    /// Adds a line to its process's text. Returns the rank that it names, or else `rank`.
+    fn keep(&mut self, line: &str, rank: Option<u32>) -> Option<u32> {
+        let known = clean::known_prefix(line);
+        let end = clean::whole_prefix(line, known, &self.previous);
+        line.clone_into(&mut self.previous);
+        if let Some(origin) = clean::origin(&line[..known]) {
+            origin.clone_into(&mut self.last_origin);
         }
+        let rank = clean::rank(&line[..known]).or(rank);
+        let origin = self.origins.entry(self.last_origin.clone()).or_default();
+        origin.last_rank = rank.or(origin.last_rank);
+        let (process, has_printed) = origin.ranks.entry(origin.last_rank).or_default();
+        *has_printed = true;
+        process.lines.push(self.line, rank, &line[..end], &line[end..]);
+        self.batch_bytes += line.len();
+        rank
     }
-}
 
-impl Joined {
-    /// Leaves the messages that begin in the last `tail_bytes`, which may not have ended yet.
-    fn take_messages(&mut self, tail_bytes: usize, messages: &mut Vec<Oom>) {
-        let mut done = self.text.len().saturating_sub(tail_bytes);
-        for (span, message) in forms::find(&self.text) {
-            if span.start < done {
-                done = done.max(span.end);
-                let passed = self.lines.partition_point(|&(start, ..)| start <= span.start);
-                let (_, line, rank) = self.lines[passed.saturating_sub(1)];
-                messages.push(Oom { line: Some(line), rank, ..message });
-            }
+    /// Leaves the last `tail_bytes` of each process that still prints, and forgets the others.
+    fn take_failures(&mut self, tail_bytes: usize) {
+        for origin in self.origins.values_mut() {
+            origin.ranks.retain(|_, (process, has_printed)| {
+                process
+                    .take_failures(if *has_printed { tail_bytes } else { 0 }, &mut self.messages);
+                std::mem::take(has_printed)
+            });
         }
-        self.text.drain(..done);
-        self.lines.drain(..self.lines.partition_point(|line| line.0 <= done).saturating_sub(1));
-        self.lines.iter_mut().for_each(|line| line.0 = line.0.saturating_sub(done));
+        self.origins.retain(|_, origin| !origin.ranks.is_empty());
+        self.processes = self.origins.values().map(|origin| origin.ranks.len()).sum();
+        self.batch_bytes = 0;
     }
 }

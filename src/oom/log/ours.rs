@@ -1,9 +1,9 @@
 //! The message of vramsim's own allocator: alone, or after PyTorch's words under `install()`.
 
-use super::sizes::Text;
 use crate::job::AllocatorKind;
 use crate::moment::Breakdown;
 use crate::oom::Figures;
+use crate::oom::squeezed::Text;
 
 pub(super) const OPENING: &str = "isoutofmemory:arequestfor";
 const SIGNATURE: &str = "vramsim(";

@@ -45,6 +45,9 @@ pub(crate) fn open_text<'a>(input: impl Read + 'a, counts: &'a Progress) -> Resu
         Ok(Sniffed::Content(Syntax::Json | Syntax::RmmLog) | Sniffed::Wrapped(Wrapper::Html))
         | Err(ReadError::NotASnapshot(FileKind::Text)) => Ok(ControlFlow::Break(())),
         Ok(Sniffed::Wrapped(wrapper)) => Ok(ControlFlow::Continue(wrapper)),
+        Err(ReadError::NotASnapshot(FileKind::Binary)) if sniff::is_text_among_nuls(head) => {
+            Ok(ControlFlow::Break(()))
+        }
         Err(error) => Err(error),
     };
     Ok(peel(input, |_| {}, counts, look)?.1)

@@ -122,6 +122,12 @@ fn sniff_text(head: &[u8]) -> Result<Sniffed, FileKind> {
     }
 }
 
+/// A log that was truncated while its writer had it open has a run of NULs where its text was.
+pub(super) fn is_text_among_nuls(head: &[u8]) -> bool {
+    let runs: Vec<_> = head.split(|&byte| byte == 0).filter(|run| !run.is_empty()).collect();
+    runs.len() <= 3 && !matches!(sniff_text(&runs.concat()), Err(FileKind::Binary))
+}
+
 fn is_html(text: &[u8]) -> bool {
     let text = text.to_ascii_lowercase();
     ["<!doctype html", "<html", "<script"]

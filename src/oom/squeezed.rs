@@ -1,10 +1,18 @@
-//! Reads the size that stands before or after a phrase of a message.
+//! A message with its blanks squeezed out, and the sizes that stand before or after its phrases.
 
 use crate::size::parse_size;
 
 /// PyTorch prints the largest 64-bit number, 17179869184.00 GiB, for a size that it does not know.
 const UNKNOWN_BYTES: u64 = 1 << 62;
 const UNITS: [&str; 9] = ["bytes", "kib", "mib", "gib", "tib", "kb", "mb", "gb", "tb"];
+
+/// The text without blanks, and without any punctuation that the messages do not depend on.
+pub(super) fn squeezed(text: &str) -> impl Iterator<Item = char> {
+    let is_kept = |c: &u8| {
+        c.is_ascii_alphanumeric() || matches!(c, b'.' | b',' | b';' | b':' | b'(' | b')' | b'/')
+    };
+    text.bytes().filter(is_kept).map(char::from)
+}
 
 /// A message in lower case, with no blanks.
 #[derive(Clone, Copy)]
@@ -42,7 +50,10 @@ fn is_numeric(character: char) -> bool {
 pub(super) fn leading_size(text: &str) -> Option<(u64, &str)> {
     let rest = text.trim_start_matches(is_numeric);
     let unit = UNITS.iter().find(|&unit| rest.starts_with(unit))?;
-    let number = &text[..text.len() - rest.len()];
+    Some((size_of(&text[..text.len() - rest.len()], unit)?, &rest[unit.len()..]))
+}
+
+pub(super) fn size_of(number: &str, unit: &str) -> Option<u64> {
     // PyTorch prints two decimals in the process's locale, so three digits are thousands.
     let (whole, decimals) = match number.rsplit_once(['.', ',']) {
         Some((whole, decimals)) if decimals.len() != 3 || !number.contains(',') => {
@@ -52,5 +63,5 @@ pub(super) fn leading_size(text: &str) -> Option<(u64, &str)> {
     };
     let value: f64 = format!("{}.{decimals}", whole.replace(['.', ','], "")).parse().ok()?;
     let bytes = (value * parse_size(&format!("1{unit}")).ok()? as f64).round() as u64;
-    (bytes < UNKNOWN_BYTES).then_some((bytes, &rest[unit.len()..]))
+    (bytes < UNKNOWN_BYTES).then_some(bytes)
 }

@@ -1,0 +1,52 @@
+//! Puts a message's numbers into a table's sentence.
+
+use derive_more::Display;
+use serde::Serialize;
+use vramsim_core::Bytes;
+
+/// A number from a message.
+#[derive(Clone, Copy, Debug, Display, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum Value {
+    /// In bytes.
+    #[display("{}", Bytes(*_0))]
+    Size(u64),
+    /// A whole number. It is shown with no separators, so that it can follow a flag.
+    Count(u64),
+    /// A share, or any other number with decimals.
+    Decimal(f64),
+}
+
+type Lookup<'a> = &'a dyn Fn(&str) -> Option<Value>;
+
+/// Replaces each `{…}`. A part in brackets is left out if it lacks a value; so is the whole text.
+pub(super) fn fill(text: &str, value: Lookup<'_>) -> Option<String> {
+    let parts = text.split(['[', ']']).enumerate().map(|(index, part)| {
+        let pieces = part.split(['{', '}']).enumerate().map(|(index, piece)| match index % 2 {
+            0 => Some(piece.to_owned()),
+            _ => evaluate(piece, value).map(|it| it.to_string()),
+        });
+        pieces.collect::<Option<String>>().or((index % 2 == 1).then(String::new))
+    });
+    parts.collect()
+}
+
+/// A name or a whole number, or the difference or quotient of two. Nothing is rounded up.
+fn evaluate(term: &str, value: Lookup<'_>) -> Option<Value> {
+    use Value::{Count, Decimal, Size};
+    let Some((first, second)) = term.split_once(['-', '/']) else {
+        return term.parse().ok().map(Count).or_else(|| value(term));
+    };
+    match (evaluate(first, value)?, term.contains('-'), evaluate(second, value)?) {
+        (Size(first), true, Size(second)) => (first > second).then(|| Size(first - second)),
+        (Size(first), false, Size(second)) => {
+            let percent = first.checked_mul(100)?.checked_div(second)?;
+            (percent > 0).then(|| Decimal(percent as f64 / 100.0))
+        }
+        (Size(first), false, Count(second)) => first.checked_div(second).map(Size),
+        (Count(first), false, Count(second)) => {
+            first.checked_div(second).filter(|&it| it > 0).map(Count)
+        }
+        _ => None,
+    }
+}
