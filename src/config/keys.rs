@@ -6,6 +6,7 @@ pub(super) const BACKEND: &str = "backend";
 pub(super) const EXPANDABLE: &str = "expandable_segments";
 pub(super) const MAX_SPLIT: &str = "max_split_size_mb";
 pub(super) const COLLECTION: &str = "garbage_collection_threshold";
+pub(super) const RESERVE: &str = "expandable_segments_reserve";
 pub(super) const FRACTION: &str = "per_process_memory_fraction";
 
 pub(super) fn of_pytorch() -> impl Iterator<Item = &'static Key> {

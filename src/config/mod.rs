@@ -1,5 +1,6 @@
 //! What PyTorch does with a settings string, and what was meant by one that it refuses.
 
+mod errors;
 mod keys;
 mod pasted;
 mod render;
@@ -40,6 +41,10 @@ pub struct Report {
     pub settings: Vec<Setting>,
     /// The line that sets it.
     pub command: Option<String>,
+    /// Whether the text is an error or a warning of PyTorch's about a string, and not a string.
+    pub is_message: bool,
+    /// The port of PyTorch, such as torch_npu, whose variable the line sets.
+    pub port: Option<&'static str>,
 }
 
 /// One setting, as PyTorch reads it.
@@ -86,7 +91,7 @@ fn parse(conf: &str, version: TorchVersion) -> Result<Settings, String> {
                 format!("{key} is vramsim's own, and PyTorch does not have it")
             }
             SettingsError::NotInVersion { key, .. } => {
-                format!("{key} is newer than PyTorch {version}")
+                format!("{key} is a real setting, but is newer than PyTorch {version}")
             }
             other => other.to_string(),
         }),
@@ -112,8 +117,32 @@ fn aborts_at_import(conf: &str, version: TorchVersion) -> bool {
 }
 
 impl Report {
-    /// Judges a settings string, or a whole line that sets one.
+    /// Judges a settings string, a whole line that sets one, or PyTorch's error about one.
     pub fn new(text: &str, version: TorchVersion, shell: Shell) -> Self {
+        let Some(error) = errors::find(text) else { return Self::of_string(text, version, shell) };
+        // The line that set the string may have been pasted too, and has more of it than the error.
+        let mut lines = text.lines().map(|line| Self::of_string(line, version, shell));
+        let whole =
+            lines.find_map(|line| line.corrected.filter(|_| !line.valid && !error.is_harmless));
+        let meant = whole.or(error.meant).filter(|conf| parse(conf, NEWEST_RELEASE).is_ok());
+        let of_meant = Self::of_string(meant.as_deref().unwrap_or_default(), version, shell);
+        let (warning, problem) = match error.is_harmless {
+            true => (Some(format!("It does no harm: {}.", error.problem)), None),
+            false => (None, Some(error.problem)),
+        };
+        Self {
+            valid: error.is_harmless,
+            command: meant.as_ref().map(|conf| shell.command(conf)),
+            accepted_since: of_meant.accepted_since.filter(|_| meant.is_some()),
+            corrected: meant,
+            warnings: warning.into_iter().chain(of_meant.warnings).collect(),
+            problem,
+            is_message: true,
+            ..of_meant
+        }
+    }
+
+    fn of_string(text: &str, version: TorchVersion, shell: Shell) -> Self {
         let pasted = pasted::unwrap(text);
         let refusal = parse(pasted.value, version).err();
         let usable = match refusal {
@@ -123,29 +152,51 @@ impl Report {
         let is_unread = pasted.variable == Some(NEW_VARIABLE) && version < TorchVersion::new(2, 10);
         let unread = is_unread.then(|| format!("before 2.10, the variable is {VARIABLE}"));
         let lost = pasted.problem.or(unread);
-        let aborts = lost.is_none() && refusal.is_some() && aborts_at_import(pasted.value, version);
-        let (settings, mut warnings) = review::settings_of(usable.as_deref().unwrap_or_default());
-        if let Some(parsed) = usable.as_ref().and_then(|conf| parse(conf, version).ok()) {
-            warnings.extend(review::conflicts(&settings, &parsed));
+        let is_read_at_import = lost.is_none() && pasted.call.is_none();
+        let aborts =
+            is_read_at_import && refusal.is_some() && aborts_at_import(pasted.value, version);
+        let conf = usable.as_deref().unwrap_or(pasted.value);
+        let mut releases = RELEASES.map(|minor| TorchVersion::new(2, minor));
+        let accepted = releases.find_map(|release| Some((release, parse(conf, release).ok()?)));
+        let (settings, mut warnings) = review::settings_of(accepted.as_ref().map_or("", |_| conf));
+        warnings
+            .extend(accepted.iter().flat_map(|(_, parsed)| review::conflicts(&settings, parsed)));
+        if pasted.call.is_some() && settings.iter().any(|it| it.key == keys::BACKEND) {
+            warnings.push(format!("A call cannot change backend: set that in {VARIABLE}."));
         }
         if pasted.variable == Some(NEW_VARIABLE) && !is_unread {
             warnings
                 .push(format!("{NEW_VARIABLE} is not read if {VARIABLE} is set, even to nothing."));
         }
-        let mut releases = RELEASES.map(|minor| TorchVersion::new(2, minor));
-        let conf = usable.as_deref().unwrap_or(pasted.value);
-        let accepted_since = releases.find(|&release| parse(conf, release).is_ok());
-        let problem = lost.or(refusal);
+        let problem = match (lost, refusal) {
+            (Some(lost), None) if pasted.port.is_some() => {
+                Some(lost + "; its value is well formed")
+            }
+            (Some(lost), Some(refusal)) if pasted.port.is_some() => {
+                Some(format!("{lost}; {refusal}"))
+            }
+            (lost, refusal) => lost.or(refusal),
+        };
+        let command = |conf: &String| match (
+            pasted.call,
+            pasted.variable.filter(|_| pasted.port.is_some()),
+        ) {
+            (Some(call), _) => format!("{call}({conf:?})"),
+            (_, Some(variable)) => shell.command(conf).replace(VARIABLE, variable),
+            _ => shell.command(conf),
+        };
         Self {
             valid: problem.is_none(),
-            command: usable.as_ref().map(|conf| shell.command(conf)),
+            command: usable.as_ref().map(command),
             corrected: usable.filter(|conf| conf != text.trim()),
             warnings,
             problem,
             aborts_at_import: aborts,
             torch_version: version.to_string(),
-            accepted_since: accepted_since.map(|release| release.to_string()),
+            accepted_since: accepted.map(|(release, _)| release.to_string()),
             settings,
+            is_message: false,
+            port: pasted.port,
         }
     }
 }

@@ -1,10 +1,16 @@
-//! Finds the value in a line that sets the variable, in any shell, Python, YAML or a Dockerfile.
+//! Finds the value in a line that sets the variable, in any shell, Python, YAML or a Dockerfile,
+//! or in a call that changes the settings.
 
 use super::keys;
 
 pub(super) const VARIABLE: &str = "PYTORCH_CUDA_ALLOC_CONF";
 pub(super) const NEW_VARIABLE: &str = "PYTORCH_ALLOC_CONF";
 const VARIABLES: [&str; 3] = [VARIABLE, NEW_VARIABLE, "PYTORCH_HIP_ALLOC_CONF"];
+/// The variables of other makers' ports, and whose they are.
+const PORTS: [(&str, &str); 2] = [
+    ("PYTORCH_NPU_ALLOC_CONF", "torch_npu (Ascend)"),
+    ("PYTORCH_MUSA_ALLOC_CONF", "torch_musa (Moore Threads)"),
+];
 const QUOTES: [char; 2] = ['"', '\''];
 
 /// What a line gives to PyTorch.
@@ -12,6 +18,10 @@ const QUOTES: [char; 2] = ['"', '\''];
 pub(super) struct Pasted<'a> {
     /// The variable's name as typed, if there is one.
     pub variable: Option<&'a str>,
+    /// The function's name as typed, if the value is its argument.
+    pub call: Option<&'a str>,
+    /// The port that reads the variable in place of PyTorch.
+    pub port: Option<&'static str>,
     pub value: &'a str,
     /// Why the value would never reach PyTorch.
     pub problem: Option<String>,
@@ -19,7 +29,13 @@ pub(super) struct Pasted<'a> {
 
 pub(super) fn unwrap(text: &str) -> Pasted<'_> {
     let text = text.trim();
-    let is_variable = |word: &&str| keys::nearest(word, VARIABLES.into_iter()).is_some();
+    if let Some((call, value)) = argument_of_call(text) {
+        return Pasted { call: Some(call), value, ..Pasted::default() };
+    }
+    let is_variable = |word: &&str| {
+        keys::nearest(word, VARIABLES.into_iter()).is_some()
+            || word.starts_with("PYTORCH_") && word.ends_with("_ALLOC_CONF")
+    };
     let mut words = text.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
     let found = words.find(is_variable).and_then(|name| Some((name, text.split_once(name)?)));
     let Some((name, (before, after))) = found else {
@@ -39,7 +55,10 @@ pub(super) fn unwrap(text: &str) -> Pasted<'_> {
         (None, None) => (without_command(rest), false),
     };
     let is_bare = is_shell && !is_quoted && after.starts_with('=');
-    let problem = if !VARIABLES.contains(&name) {
+    let port = PORTS.iter().find(|&&(variable, _)| variable == name).map(|&(_, port)| port);
+    let problem = if let Some(port) = port {
+        Some(format!("{name} is the variable of {port}, and PyTorch for CUDA does not read it"))
+    } else if !VARIABLES.contains(&name) {
         Some(format!("PyTorch never reads {name}; the variable is {VARIABLE}"))
     } else if is_bare && value.contains([' ', '>', ';']) {
         Some("a shell ends the value at a space, > or ; unless it is quoted".to_owned())
@@ -48,7 +67,18 @@ pub(super) fn unwrap(text: &str) -> Pasted<'_> {
     } else {
         None
     };
-    Pasted { variable: Some(name), value, problem }
+    Pasted { variable: Some(name), call: None, port, value, problem }
+}
+
+/// The name and the string of a call such as `torch.cuda.memory._set_allocator_settings("…")`.
+fn argument_of_call(text: &str) -> Option<(&str, &str)> {
+    text.match_indices('(').find_map(|(at, _)| {
+        let is_in_name = |it: char| it.is_ascii_alphanumeric() || "_.:".contains(it);
+        let name = text[..at].rsplit(|it| !is_in_name(it)).next()?;
+        keys::letters(name).ends_with("setallocatorsettings").then_some(())?;
+        let string = &text[at + text[at..].find(QUOTES)?..];
+        Some((name, string[1..].split(&string[..1]).next()?))
+    })
 }
 
 /// Leaves out what follows the value, as in `…=expandable_segments:True python train.py`.

@@ -25,16 +25,23 @@ impl Report {
         let version = &self.torch_version;
         let Some(problem) = &self.problem else {
             let rest = match (self.settings.is_empty(), self.warnings.is_empty()) {
+                _ if self.is_message => return writeln!(f, "That is only a warning of PyTorch's."),
                 (true, _) => ", and it changes nothing",
                 (_, false) => ", but see below: it may not do what you expect",
                 _ => "",
             };
             return writeln!(f, "PyTorch {version} accepts this{rest}.");
         };
-        let how = if self.aborts_at_import { "aborts at `import torch` on" } else { "cannot use" };
-        writeln!(f, "PyTorch {version} {how} this: {}.", Printable(problem))?;
-        self.command
-            .as_ref()
-            .map_or(Ok(()), |command| writeln!(f, "Use this instead:\n\n  {command}"))
+        let opening = match (self.is_message, self.aborts_at_import) {
+            (true, _) => "That is PyTorch's message about its allocator's settings".to_owned(),
+            (_, true) => format!("PyTorch {version} aborts at `import torch` on this"),
+            _ => format!("PyTorch {version} cannot use this"),
+        };
+        writeln!(f, "{opening}: {}.", Printable(problem))?;
+        let Some(command) = &self.command else { return Ok(()) };
+        match self.port {
+            Some(port) => writeln!(f, "For {port}, the line is:\n\n  {command}"),
+            None => writeln!(f, "Use this instead:\n\n  {}", Printable(command)),
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use vramsim_core::{Key, ValueKind as Kind};
 
-use super::keys::{self, BACKEND};
+use super::keys::{self, BACKEND, RESERVE};
 use crate::parse_size;
 
 /// The most words that a key can have been spelled in.
@@ -50,7 +50,7 @@ pub(super) fn repaired(text: &str) -> Option<String> {
         let end = (taken.max(1)..rest.len()).find(|&at| key_at(&rest[at..]).is_some());
         let (item, later) = rest.split_at(end.unwrap_or(rest.len()));
         let is_in_gib = keys::letters(first).ends_with("gb");
-        items.push(format!("{}:{}", key.name, value(key.kind, &item[taken..], is_in_gib)?));
+        items.push(format!("{}:{}", key.name, value(key, &item[taken..], is_in_gib)?));
         rest = later;
     }
     Some(items.join(","))
@@ -61,7 +61,7 @@ fn backend(word: &str) -> Option<&'static str> {
     keys::nearest(word, ["native", "cudaMallocAsync"].into_iter())
 }
 
-fn value(kind: Kind, words: &[String], is_in_gib: bool) -> Option<String> {
+fn value(key: &Key, words: &[String], is_in_gib: bool) -> Option<String> {
     let is_digit = |word: &String| word.starts_with(|it: char| it.is_ascii_digit());
     // Commas within a number were taken for separators.
     let parts = words
@@ -71,7 +71,10 @@ fn value(kind: Kind, words: &[String], is_in_gib: bool) -> Option<String> {
     let text: String = parts.collect();
     let text = text.trim_end_matches('.');
     let text = text.strip_prefix('<').and_then(|it| it.strip_suffix('>')).unwrap_or(text);
-    match kind {
+    match key.kind {
+        _ if key.name == RESERVE && text.contains(['G', 'g']) => {
+            parse_size(text).ok().map(|bytes| format!("{}G", bytes as f64 / f64::from(1 << 30)))
+        }
         Kind::Flag => {
             let is_in = |words: &[&str]| words.iter().any(|it| it.eq_ignore_ascii_case(text));
             let is_on = is_in(&["", "true", "ture", "1", "yes", "on", "enable", "enabled"]);

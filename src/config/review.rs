@@ -3,7 +3,7 @@
 use vramsim_core::{Backend, Settings, ValueKind as Kind};
 
 use super::Setting;
-use super::keys::{self, COLLECTION, EXPANDABLE, FRACTION, MAX_SPLIT};
+use super::keys::{self, COLLECTION, EXPANDABLE, FRACTION, MAX_SPLIT, RESERVE};
 use crate::job::items_of;
 
 /// No block is as large as this, in MiB.
@@ -19,6 +19,7 @@ pub(super) fn settings_of(conf: &str) -> (Vec<Setting>, Vec<String>) {
         let value = match key.kind {
             Kind::Flag | Kind::Backend => typed,
             Kind::Divisions if typed.starts_with('[') => typed,
+            _ if key.name == RESERVE && typed.ends_with(['G', 'g']) => typed,
             kind => number_in(typed, kind),
         };
         warnings.extend(misreading(key.name, key.kind, typed, value));
@@ -91,6 +92,10 @@ pub(super) fn conflicts(given: &[Setting], settings: &Settings) -> Vec<String> {
         (
             is_on("max_non_split_rounding_mb") && !is_on(MAX_SPLIT),
             "max_non_split_rounding_mb does nothing without max_split_size_mb.",
+        ),
+        (
+            (is_on(RESERVE) || is_on("expandable_segments_reserve_by_class")) && !is_on(EXPANDABLE),
+            "expandable_segments_reserve does nothing without expandable_segments:True.",
         ),
         (
             is_on("pinned_num_register_threads") && !registers,

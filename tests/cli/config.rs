@@ -92,6 +92,58 @@ fn settings_that_do_nothing_get_one_warning_each() {
 }
 
 #[test]
+fn a_call_is_judged_by_its_argument() {
+    for call in [
+        "torch.cuda.memory._set_allocator_settings(\"expandable_segments:True\")",
+        ">>> torch._C._accelerator_setAllocatorSettings( 'expandable_segments:True' )  # late",
+        "if on(): _set_allocator_settings(env=\"expandable_segments:True\")",
+    ] {
+        let report = judge(call, "2.11");
+        assert_eq!((report.valid, report.settings[0].key), (true, "expandable_segments"), "{call}");
+    }
+    let slip = judge("memory._set_allocator_settings('max_split_size_mb=64')", "2.11");
+    assert_eq!(slip.command.unwrap(), "memory._set_allocator_settings(\"max_split_size_mb:64\")");
+    assert!(!slip.valid && !slip.aborts_at_import);
+}
+
+#[test]
+fn each_error_of_the_table_is_explained_and_corrected() {
+    let table: Value = toml::from_str(include_str!("../../src/config/errors.toml")).unwrap();
+    for row in list(&table["error"]) {
+        let [sample, problem] = ["sample", "problem"].map(|key| row[key].as_str().unwrap());
+        let report = judge(sample, "2.11");
+        assert!(
+            report.is_message && report.to_string().replace("\n ", "").contains(problem),
+            "{report}"
+        );
+        assert_eq!(report.valid, row["is_harmless"] == true, "{sample}");
+        assert_eq!(report.corrected.as_deref(), row["corrected"].as_str(), "{sample}");
+    }
+    let old = judge("Unrecognized CachingAllocator option: expandable_segments", "2.11");
+    assert!(old.problem.unwrap().contains("needs PyTorch 2.1 ") && old.corrected.is_none());
+    let both = "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:false\n\
+                RuntimeError: Expected a single True/False argument for expandable_segments";
+    assert_eq!(judge(both, "2.11").corrected.unwrap(), "expandable_segments:False");
+}
+
+#[test]
+fn a_key_of_a_later_release_is_no_mistake() {
+    let conf = "expandable_segments:True,expandable_segments_reserve:24G";
+    for (release, valid) in [("2.11", false), ("2.15", true)] {
+        let report = judge(conf, release);
+        assert_eq!((report.valid, report.accepted_since.as_deref()), (valid, Some("2.15")));
+        assert_eq!((report.settings[1].value.as_str(), report.warnings), ("24G", vec![]));
+    }
+}
+
+#[test]
+fn another_ports_variable_is_named_and_kept() {
+    let report = judge("export PYTORCH_NPU_ALLOC_CONF=expandable_segments:True", "2.11");
+    assert!(report.problem.unwrap().contains("torch_npu") && !report.valid);
+    assert_eq!(report.command.unwrap(), "export PYTORCH_NPU_ALLOC_CONF=expandable_segments:True");
+}
+
+#[test]
 fn any_jumble_gets_a_verdict_and_every_correction_is_accepted() {
     let pieces = "PYTORCH_CUDA_ALLOC_CONF|export |set |=|:|,| |\"|'|[|]|>|é|：|true|64|GB|.|-|%|\
                   max_split_size_mb|backend|native|expandable_segment|roundup_power2_divisions";
