@@ -146,16 +146,19 @@ impl Report {
         let pasted = pasted::unwrap(text);
         let refusal = parse(pasted.value, version).err();
         let usable = match refusal {
+            None if pasted.call.is_some() && pasted.problem.is_some() => None,
             None => Some(pasted.value.to_owned()),
             Some(_) => corrected(pasted.value, version),
         };
         let is_unread = pasted.variable == Some(NEW_VARIABLE) && version < TorchVersion::new(2, 10);
         let unread = is_unread.then(|| format!("before 2.10, the variable is {VARIABLE}"));
-        let lost = pasted.problem.or(unread);
+        let lost = pasted.problem.clone().or(unread);
         let is_read_at_import = lost.is_none() && pasted.call.is_none();
         let aborts =
             is_read_at_import && refusal.is_some() && aborts_at_import(pasted.value, version);
-        let conf = usable.as_deref().unwrap_or(pasted.value);
+        let is_slip = usable.is_none() && parse(pasted.value, NEWEST_RELEASE).is_err();
+        let later = corrected(pasted.value, NEWEST_RELEASE).filter(|_| is_slip);
+        let conf = usable.as_deref().or(later.as_deref()).unwrap_or(pasted.value);
         let mut releases = RELEASES.map(|minor| TorchVersion::new(2, minor));
         let accepted = releases.find_map(|release| Some((release, parse(conf, release).ok()?)));
         let (settings, mut warnings) = review::settings_of(accepted.as_ref().map_or("", |_| conf));
@@ -168,26 +171,20 @@ impl Report {
             warnings
                 .push(format!("{NEW_VARIABLE} is not read if {VARIABLE} is set, even to nothing."));
         }
-        let problem = match (lost, refusal) {
-            (Some(lost), None) if pasted.port.is_some() => {
-                Some(lost + "; its value is well formed")
-            }
-            (Some(lost), Some(refusal)) if pasted.port.is_some() => {
-                Some(format!("{lost}; {refusal}"))
-            }
-            (lost, refusal) => lost.or(refusal),
-        };
-        let command = |conf: &String| match (
-            pasted.call,
-            pasted.variable.filter(|_| pasted.port.is_some()),
-        ) {
-            (Some(call), _) => format!("{call}({conf:?})"),
-            (_, Some(variable)) => shell.command(conf).replace(VARIABLE, variable),
-            _ => shell.command(conf),
+        let refusal = refusal.map(|refusal| match &later {
+            Some(later) => format!("{refusal}; you probably meant {later}"),
+            None => refusal,
+        });
+        let problem = match (lost, pasted.port, refusal) {
+            (Some(lost), Some(_), None) => Some(lost + "; its value is well formed"),
+            (Some(lost), Some(_), Some(refusal)) => Some(format!(
+                "{lost}. The port has keys of its own, but by PyTorch's rules: {refusal}"
+            )),
+            (lost, _, refusal) => lost.or(refusal),
         };
         Self {
             valid: problem.is_none(),
-            command: usable.as_ref().map(command),
+            command: usable.as_ref().map(|conf| pasted.command(conf, shell)),
             corrected: usable.filter(|conf| conf != text.trim()),
             warnings,
             problem,

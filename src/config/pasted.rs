@@ -2,12 +2,14 @@
 //! or in a call that changes the settings.
 
 use super::keys;
+use crate::Shell;
 
 pub(super) const VARIABLE: &str = "PYTORCH_CUDA_ALLOC_CONF";
 pub(super) const NEW_VARIABLE: &str = "PYTORCH_ALLOC_CONF";
 const VARIABLES: [&str; 3] = [VARIABLE, NEW_VARIABLE, "PYTORCH_HIP_ALLOC_CONF"];
 /// The variables of other makers' ports, and whose they are.
-const PORTS: [(&str, &str); 2] = [
+const PORTS: [(&str, &str); 3] = [
+    ("PYTORCH_MLU_ALLOC_CONF", "torch_mlu (Cambricon)"),
     ("PYTORCH_NPU_ALLOC_CONF", "torch_npu (Ascend)"),
     ("PYTORCH_MUSA_ALLOC_CONF", "torch_musa (Moore Threads)"),
 ];
@@ -27,10 +29,23 @@ pub(super) struct Pasted<'a> {
     pub problem: Option<String>,
 }
 
+impl Pasted<'_> {
+    /// The line that sets `conf` in the same way.
+    pub fn command(&self, conf: &str, shell: Shell) -> String {
+        match (self.call, self.port.and(self.variable)) {
+            (Some(call), _) => format!("{call}({conf:?})"),
+            (_, Some(variable)) => shell.command(conf).replace(VARIABLE, variable),
+            _ => shell.command(conf),
+        }
+    }
+}
+
 pub(super) fn unwrap(text: &str) -> Pasted<'_> {
     let text = text.trim();
     if let Some((call, value)) = argument_of_call(text) {
-        return Pasted { call: Some(call), value, ..Pasted::default() };
+        let problem = value.is_none().then(|| "the call has no string to judge; paste that".into());
+        let (call, value) = (Some(call), value.unwrap_or_default());
+        return Pasted { call, value, problem, ..Pasted::default() };
     }
     let is_variable = |word: &&str| {
         keys::nearest(word, VARIABLES.into_iter()).is_some()
@@ -71,13 +86,13 @@ pub(super) fn unwrap(text: &str) -> Pasted<'_> {
 }
 
 /// The name and the string of a call such as `torch.cuda.memory._set_allocator_settings("…")`.
-fn argument_of_call(text: &str) -> Option<(&str, &str)> {
+fn argument_of_call(text: &str) -> Option<(&str, Option<&str>)> {
     text.match_indices('(').find_map(|(at, _)| {
         let is_in_name = |it: char| it.is_ascii_alphanumeric() || "_.:".contains(it);
         let name = text[..at].rsplit(|it| !is_in_name(it)).next()?;
         keys::letters(name).ends_with("setallocatorsettings").then_some(())?;
-        let string = &text[at + text[at..].find(QUOTES)?..];
-        Some((name, string[1..].split(&string[..1]).next()?))
+        let string = text[at..].find(QUOTES).map(|start| &text[at + start..]);
+        Some((name, string.and_then(|string| string[1..].split(&string[..1]).next())))
     })
 }
 

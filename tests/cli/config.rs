@@ -104,6 +104,8 @@ fn a_call_is_judged_by_its_argument() {
     let slip = judge("memory._set_allocator_settings('max_split_size_mb=64')", "2.11");
     assert_eq!(slip.command.unwrap(), "memory._set_allocator_settings(\"max_split_size_mb:64\")");
     assert!(!slip.valid && !slip.aborts_at_import);
+    let no_string = judge("_set_allocator_settings(conf)", "2.11");
+    assert!(no_string.problem.unwrap().contains("no string") && no_string.command.is_none());
 }
 
 #[test]
@@ -134,6 +136,9 @@ fn a_key_of_a_later_release_is_no_mistake() {
         assert_eq!((report.valid, report.accepted_since.as_deref()), (valid, Some("2.15")));
         assert_eq!((report.settings[1].value.as_str(), report.warnings), ("24G", vec![]));
     }
+    let slip = judge("throw_on_cudamalloc_oom=true", "2.11");
+    assert!(slip.problem.unwrap().ends_with("meant throw_on_cudamalloc_oom:True"));
+    assert_eq!(slip.accepted_since.as_deref(), Some("2.12"));
 }
 
 #[test]

@@ -12,12 +12,13 @@ pub(super) const LONGEST_BYTES: usize = 6000;
 /// How far apart two phrases of one message's opening can be.
 const OPENING_BYTES: usize = 160;
 
-const OPENINGS: [(&str, Form); 12] = [
+const OPENINGS: [(&str, Form); 13] = [
     ("cudaoutofmemory", Form::Native),
     ("hipoutofmemory", Form::Native),
     ("xpuoutofmemory", Form::Native),
     ("npuoutofmemory", Form::Native),
     ("musaoutofmemory", Form::Native),
+    ("mluoutofmemory", Form::Native),
     ("triedtoallocate", Form::Native),
     (ours::OPENING, Form::Native),
     ("allocationondevice", Form::Async),

@@ -40,7 +40,7 @@ impl Report {
         let (first, second) = (self.row(), next.row());
         let is_related = first.id == second.id
             || first.library.is_some() && first.library == second.library
-            || second.is_vague && (!first.is_vague || first.resource == second.resource)
+            || second.is_vague && !first.is_vague
             || first.is_vague && first.resource == second.resource;
         let is_new = !self.wordings.contains(&next.wordings[0]);
         let reach = if is_related && is_new { GAP_BYTES } else { 0 };
