@@ -78,6 +78,16 @@ pub struct SegmentInfo {
     pub blocks: Vec<BlockInfo>,
 }
 
+/// The addresses that an expandable segment reserves: an eighth more than its device has memory.
+pub(crate) fn full_range_bytes(device_bytes: u64) -> u64 {
+    device_bytes.saturating_add(device_bytes / 8)
+}
+
+/// The largest device whose expandable segments reserve no more than this many addresses each.
+pub fn device_bytes_for_range(range_bytes: u64) -> u64 {
+    range_bytes / 9 * 8
+}
+
 impl SegmentInfo {
     /// A plain segment of the default pool and stream, with no blocks listed yet.
     pub const fn new(device: DeviceId, address: u64, size_bytes: u64, class: SizeClass) -> Self {

@@ -41,7 +41,7 @@ pub use device::DeviceApi;
 pub use error::{Error, Result};
 pub use event::{Action, Event, Observer};
 pub use ids::{DeviceId, DeviceStream, PoolId, Stream, Tag};
-pub use layout::{Backing, BlockInfo, BlockState, SegmentInfo, SizeClass};
+pub use layout::{Backing, BlockInfo, BlockState, SegmentInfo, SizeClass, device_bytes_for_range};
 pub use oom::{Breakdown, OutOfMemory, Refusal};
 pub use pool_options::{PoolOptions, Route, SegmentSource};
 pub use request::{Allocation, Purpose, Request};

@@ -123,6 +123,12 @@ impl<D: DeviceApi> Raw<'_, D> {
         Ok(self.shared.cache(device)?.heap.accounting.pool_bytes())
     }
 
+    /// Leaves the [`Breakdown`](crate::Breakdown) of the device's OOMs empty from now on. It takes
+    /// a visit to every block, which is wasted on a caller that only counts failures.
+    pub fn omit_breakdowns(&self, device: DeviceId) -> Result<()> {
+        self.shared.cache(device).map(|mut cache| cache.heap.omits_breakdowns = true)
+    }
+
     /// Tells an observer of all the device's events from now on.
     pub fn observe(&self, device: DeviceId, observer: Arc<dyn Observer>) -> Result<()> {
         self.shared.cache(device).map(|mut cache| cache.heap.accounting.add_observer(observer))

@@ -29,7 +29,14 @@ impl CachedSizes {
     }
 
     pub fn largest_page_bytes(&self, settings: &Settings) -> u64 {
-        let page_bytes = settings.compact_page_bytes.unwrap_or(USUAL_PAGE_BYTES);
-        page_bytes.next_multiple_of(self.0.map_or(1, |sizes| sizes.granularity_bytes))
+        let granularity_bytes = self.0.map_or(1, |sizes| sizes.granularity_bytes);
+        settings.compact_page_bytes().next_multiple_of(granularity_bytes)
+    }
+}
+
+impl Settings {
+    /// The size of `compact`'s pages, unless memory is short or the job keeps emptying the cache.
+    pub fn compact_page_bytes(&self) -> u64 {
+        self.compact_page_bytes.unwrap_or(USUAL_PAGE_BYTES)
     }
 }

@@ -133,7 +133,7 @@ impl Heap {
             limit_bytes: self.limit.bytes(),
             memory: None,
             lacks_context: false,
-            breakdown: self.breakdown(params),
+            breakdown: if self.omits_breakdowns { <_>::default() } else { self.breakdown(params) },
         }
     }
 

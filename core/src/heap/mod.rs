@@ -70,6 +70,8 @@ pub struct Heap {
     page_sizes: Vec<u64>,
     /// The addresses that all expandable segments have reserved.
     range_bytes: u64,
+    /// Whether an OOM's error goes without its breakdown, which visits every block.
+    pub omits_breakdowns: bool,
     pub pools: Pools,
     pub uses: StreamUses,
     pub events: EventCache,
@@ -98,6 +100,7 @@ impl Heap {
             pages: BTreeMap::new(),
             page_sizes: Vec::new(),
             range_bytes: 0,
+            omits_breakdowns: false,
             pools: Pools::new(),
             uses: StreamUses::default(),
             events: EventCache::default(),

@@ -10,6 +10,7 @@ use super::segments::{Origin, Segment};
 use crate::Tag;
 use crate::device::{DeviceError, DeviceResult};
 use crate::driver::Driver;
+use crate::layout::full_range_bytes;
 use crate::settings::RangeSize;
 
 impl Heap {
@@ -28,7 +29,7 @@ impl Heap {
             Some(RangeSize::Bytes(size_bytes)) => size_bytes,
             Some(RangeSize::Share(share)) => (share * total_bytes as f64) as u64,
         };
-        let size_bytes = total_bytes.saturating_add(total_bytes / 8).min(most_bytes).max(1);
+        let size_bytes = full_range_bytes(total_bytes).min(most_bytes).max(1);
         let size_bytes = size_bytes.checked_next_multiple_of(page_bytes);
         let size_bytes = size_bytes.ok_or(DeviceError::OutOfMemory)?;
         let address = driver.virtual_memory()?.reserve_addresses(size_bytes)?;
