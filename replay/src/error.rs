@@ -11,7 +11,7 @@ pub enum ReplayError {
     #[error("the snapshot is inconsistent: {0}")]
     Inconsistent(String),
     /// The settings that the file records cannot be read.
-    #[error("the recorded settings are not valid, so pass them with --conf: {0}")]
+    #[error("the settings that the snapshot records are not valid: {0}")]
     RecordedSettings(SettingsError),
     /// The allocator refused the settings or the recorded state.
     #[error(transparent)]

@@ -62,6 +62,15 @@ impl<D: DeviceApi, S: Streams<D>> Interpreter<D, S> {
                 }
                 Ok(())
             }
+            Step::SearchWorkspace { mut size_bytes, stream, stack } => {
+                let failures = self.failures;
+                while size_bytes > 0 {
+                    self.allocate(None, size_bytes, stream, stack)?;
+                    let has_failed = std::mem::replace(&mut self.failures, failures) > failures;
+                    size_bytes = if has_failed { size_bytes / 2 } else { 0 };
+                }
+                self.allocator.empty_cache()
+            }
             Step::Free { block, after } => {
                 let address = std::mem::take(self.address_of(block));
                 if let Some(work) = after.filter(|_| address != 0) {

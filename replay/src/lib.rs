@@ -31,6 +31,7 @@ mod settings;
 mod simulated;
 mod steps;
 mod trial;
+mod workspaces;
 
 pub use compare::{Difference, Divergence, FinalBlock, Outcome};
 pub use device_streams::DeviceStreams;
@@ -42,5 +43,7 @@ pub use options::Options;
 pub use outcome::Replay;
 pub use program::{Entry, Layout, Program, Slot, StartSegment, Step, Work};
 pub use replay::replay;
-pub use settings::{installed_conf, recorded_conf, recorded_settings, recorded_settings_under};
+pub use settings::{
+    installed_conf, items_of, key_of, recorded_conf, recorded_settings, recorded_settings_under,
+};
 pub use trial::{Trial, TrialResult};

@@ -21,7 +21,7 @@ pub struct Replay {
     pub first_divergence: Option<Divergence>,
     /// Our allocator's statistics at the end. The program runs on past a divergence.
     pub stats: Stats,
-    /// The most that was reserved: the history's own figure under `compact`, else ours.
+    /// The most that was reserved, after any [opening](Recording::opening_events) release of the cache.
     pub recorded_peak_bytes: u64,
     /// What the snapshot did not say.
     pub inferred: Inferred,
@@ -73,8 +73,8 @@ impl Replay {
         self.inferred.empty_cache_calls.binary_search(&block.end).is_ok()
     }
 
-    /// The workspaces that a library such as cuDNN sized by the free memory, to try its kernels in.
-    /// With less memory the job would have asked for less.
+    /// The large blocks that a library may have sized by the free memory, to try its kernels in.
+    /// [`Self::with_workspace_searches`] takes only those that surely were.
     pub fn trial_workspaces(&self, snapshot: &Snapshot) -> Vec<ScratchBlock> {
         let least_bytes = self.stats.requested_bytes.all.peak / 4 + 1;
         let recording = self.recording(snapshot);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use rustc_hash::FxHashMap;
 use vramsim_core::{BlockState, PoolId, SegmentInfo, Stream, Tag};
 
 /// The program's name for a block. Names are reused once a block's free has completed.
@@ -23,6 +24,16 @@ pub enum Step {
         /// Its name, or `None` if the request failed in the recording and so was never used.
         block: Option<Slot>,
         /// The size asked for.
+        size_bytes: u64,
+        /// The stream that it is for.
+        stream: Stream,
+        /// The request's stack in the snapshot.
+        stack: Tag,
+    },
+    /// Tries kernels in as large a workspace as can be had, as `cudnn.benchmark` does: the request is
+    /// halved until it succeeds, the block is freed and the cache is emptied. It cannot fail.
+    SearchWorkspace {
+        /// What the largest kernel wants.
         size_bytes: u64,
         /// The stream that it is for.
         stream: Stream,
@@ -86,6 +97,18 @@ pub struct Entry {
     pub step: Step,
 }
 
+impl Entry {
+    /// A step at an event.
+    pub fn new(event: usize, step: Step) -> Self {
+        Self { event, step }
+    }
+
+    /// Whether the program changes the allocator's settings here.
+    pub fn is_switch(&self) -> bool {
+        matches!(self.step, Step::SetExpandable(_))
+    }
+}
+
 /// One device's requests and calls, in order. It runs under any settings and any size.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -106,6 +129,36 @@ impl Program {
         let pending: BTreeSet<_> = self.start_pending.iter().map(|(slot, _)| slot.0).collect();
         let blocks = self.start.iter().flat_map(|segment| segment.layout.requested_sizes());
         blocks.filter(|(slot, _)| !pending.contains(&slot.0)).map(|(_, bytes)| bytes).sum()
+    }
+
+    /// What any allocator would need at each entry: the blocks in use, with a request's own.
+    pub fn needed_bytes(&self) -> impl Iterator<Item = u64> {
+        let start = self.start.iter().flat_map(|segment| segment.layout.requested_sizes());
+        let mut sizes: FxHashMap<_, _> = start.collect();
+        sizes.extend(self.start_pending.iter().map(|&(slot, _)| (slot, 0)));
+        let mut held: u128 = sizes.values().map(|&bytes| u128::from(bytes)).sum();
+        self.entries.iter().map(move |entry| {
+            let mut resize = |block, size_bytes: u64| {
+                held += u128::from(size_bytes);
+                held -= u128::from(sizes.insert(block, size_bytes).unwrap_or(0));
+            };
+            let mut passing_bytes = 0;
+            match entry.step {
+                Step::Allocate { block: Some(block), size_bytes, .. } => resize(block, size_bytes),
+                Step::Allocate { size_bytes, .. } => passing_bytes = size_bytes,
+                Step::Free { block, .. } => resize(block, 0),
+                Step::Restore(ref layout) => {
+                    layout.requested_sizes().for_each(|(block, bytes)| resize(block, bytes));
+                }
+                _ => {}
+            }
+            u64::try_from(held + u128::from(passing_bytes)).unwrap_or(u64::MAX)
+        })
+    }
+
+    /// How long it is to run: its entries, and the blocks that it starts with.
+    pub fn steps(&self) -> usize {
+        self.entries.len() + self.start.iter().map(|it| it.layout.blocks.len()).sum::<usize>()
     }
 }
 

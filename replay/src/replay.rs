@@ -23,10 +23,24 @@ pub fn replay(
     if recording.events.iter().all(|event| event.action == Action::Snapshot) {
         return Ok(None);
     }
-    let (recorded, _) = recorded_settings_under(snapshot, options.torch_version);
+    let mut replay = replay_history(recording, device, options)?;
+    let recording = replay.recording(snapshot);
+    if let opening @ 1.. = recording.opening_events() {
+        let later = recording.usage(replay.usage_at_start()).skip(opening);
+        replay.recorded_peak_bytes = later.map(|it| it.reserved_bytes).max().unwrap_or(0);
+    }
+    Ok(Some(replay))
+}
+
+fn replay_history(
+    recording: Recording<'_>,
+    device: DeviceId,
+    options: &Options,
+) -> Result<Replay, ReplayError> {
+    let (recorded, _) = recorded_settings_under(recording.snapshot, options.torch_version);
     let recorded = recorded.map_err(ReplayError::RecordedSettings);
     if let Some(settings) = recorded.as_ref().ok().filter(|it| it.backend() == Backend::Compact) {
-        return compact::replay(&recording, device, settings, options).map(Some);
+        return compact::replay(&recording, device, settings, options);
     }
     let as_recorded = recorded.clone().and_then(|settings| infer(&recording, &settings, options));
     let (settings, inference) = match (&options.settings, as_recorded) {
@@ -35,7 +49,7 @@ pub fn replay(
         // The recorded settings do not explain the file, so perhaps the given ones are the true ones.
         (Some(given), _) => (given.clone(), infer(&recording, given, options)?),
     };
-    run(&recording, device, inference, settings, options).map(Some)
+    run(&recording, device, inference, settings, options)
 }
 
 fn run(

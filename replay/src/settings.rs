@@ -42,7 +42,7 @@ pub fn recorded_settings_under(
     loop {
         match Settings::parse(&conf) {
             Err(SettingsError::UnknownKey { key }) if unknown.len() < MAX_UNKNOWN_KEYS => {
-                let others = conf.split(',').filter(|item| item.split(':').next() != Some(&key));
+                let others = items_of(&conf).into_iter().filter(|item| key_of(item) != key);
                 conf = others.collect::<Vec<_>>().join(",");
                 unknown.push(key);
             }
@@ -53,4 +53,19 @@ pub fn recorded_settings_under(
             }
         }
     }
+}
+
+/// The `key:value` items of a settings string.
+pub fn items_of(conf: &str) -> Vec<String> {
+    let (text, mut is_in_list): (String, _) = (conf.split_whitespace().collect(), false);
+    let items = text.split(|character| {
+        is_in_list = (is_in_list || character == '[') && character != ']';
+        character == ',' && !is_in_list
+    });
+    items.filter(|item| !item.is_empty()).map(str::to_owned).collect()
+}
+
+/// The key of such an item.
+pub fn key_of(item: &str) -> &str {
+    item.split_once(':').map_or(item, |(key, _)| key)
 }

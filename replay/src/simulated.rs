@@ -121,6 +121,7 @@ impl Simulation {
         let sim = builder.progress(progress).devices([total_bytes, 0]).build();
         sim.set_current_device(CurrentDevice::Device(WORK_DEVICE))?;
         let allocator = Allocator::new(sim.clone(), settings)?;
+        allocator.raw().omit_breakdowns(DEVICE)?;
         let streams = SimStreams { sim, total_bytes, uses_streams, finished: BTreeSet::new() };
         Ok(Self::new(allocator, streams, program))
     }

@@ -47,6 +47,13 @@ pub struct Trial<'a> {
     pub addresses_from: Option<&'a [TraceEvent]>,
     /// Whether a history that begins mid-run starts from its own segments, or asks for its blocks.
     pub keeps_start_layout: bool,
+    /// How many events only release an earlier cache. The peaks count from after them.
+    pub opening_events: usize,
+    /// Whether the job runs on vramsim's allocator, which caps the workspace that it offers.
+    pub caps_workspaces: bool,
+    /// What a search does whose largest kernel wants more than is offered. No recording shows what
+    /// the next largest wants, so it takes either all that is offered, or nothing.
+    pub takes_whole_offer: bool,
     /// Whether to end at the first request that fails.
     pub stops_at_failure: bool,
     /// Whether to fill [`TrialResult::history`] and [`TrialResult::segments`].
@@ -78,6 +85,9 @@ impl Trial<'_> {
     /// A trial on a device without bounds.
     pub fn new(settings: Settings) -> Self {
         Self {
+            caps_workspaces: !settings.backend().is_in_pytorch(),
+            takes_whole_offer: false,
+            opening_events: 0,
             settings,
             capacity_bytes: None,
             limit_bytes: None,
@@ -96,11 +106,18 @@ impl Trial<'_> {
         let mut first_failure = (simulation.failures > 0).then_some(0);
         let (mut timing, mut history, mut events) =
             (Timing::new(self.seed), Vec::new(), Vec::new());
+        let opened = (self.opening_events > 0)
+            .then(|| program.entries.partition_point(|entry| entry.event < self.opening_events));
         for (index, entry) in program.entries.iter().enumerate() {
             if first_failure.is_some() && self.stops_at_failure {
                 break;
             }
-            timing.run(&mut simulation, index, &entry.step, self.answer_to(entry))?;
+            let search = self.within_offer(&simulation, &entry.step)?;
+            let step = search.as_ref().unwrap_or(&entry.step);
+            timing.run(&mut simulation, index, step, self.answer_to(entry))?;
+            if opened == Some(index) {
+                simulation.allocator.reset_peak_stats(DEVICE)?;
+            }
             first_failure = first_failure.or((simulation.failures > 0).then_some(entry.event));
             if self.keeps_history {
                 simulation.allocator.drain_history(DEVICE, &mut events)?;
@@ -133,6 +150,22 @@ impl Trial<'_> {
         let max_events = if self.keeps_history { usize::MAX } else { 0 };
         simulation.allocator.record_history(DEVICE, max_events)?;
         Ok(simulation)
+    }
+
+    /// The search that a library makes instead, if it is offered less than this step wants.
+    #[inline]
+    fn within_offer(&self, simulation: &Simulation, step: &Step) -> Result<Option<Step>> {
+        let &Step::SearchWorkspace { size_bytes, stream, stack } = step else { return Ok(None) };
+        let allocator = &simulation.allocator;
+        let offer_bytes = match self.caps_workspaces {
+            true => allocator.workspace_offer_bytes(DEVICE.stream(stream))?,
+            // PyTorch offers what the driver has free, whatever its own limit is.
+            false => (self.capacity_bytes.unwrap_or(u64::MAX))
+                .saturating_sub(allocator.stats(DEVICE)?.reserved_bytes.all.current),
+        };
+        let taken_bytes = if self.takes_whole_offer { offer_bytes } else { 0 };
+        let search = Step::SearchWorkspace { size_bytes: taken_bytes, stream, stack };
+        Ok((size_bytes > offer_bytes).then_some(search))
     }
 
     fn answer_to(&self, entry: &Entry) -> DriverAnswer {

@@ -49,8 +49,8 @@ pub use model::{
 pub use read::{read, read_lines, read_path};
 pub use recorder::Recorder;
 pub use recording::{
-    BlockLifetime, Blocks, Inconsistency, InitialBlock, MAX_DEVICE_BYTES, Recording, ScratchBlock,
-    SegmentLifetime, Segments, State, Timeline, Usage, with_free_gaps,
+    BlockLifetime, Blocks, Inconsistency, InitialBlock, MAX_DEVICE_BYTES, PageSizes, Recording,
+    ScratchBlock, SegmentLifetime, Segments, State, Timeline, Usage, with_free_gaps,
 };
 pub use write::{write, write_path};
 

@@ -51,7 +51,7 @@ pub(crate) fn replay(
         };
         let mut run = Run::closest(recording, &read, program, playback)?;
         if let Some(given) = &options.settings {
-            run.playback.settings = given.clone();
+            (run.playback.settings, run.playback.keeps_settings) = (given.clone(), true);
             run = Run::new(recording, run.program, run.playback)?;
         }
         (run.program, run.comparison.first_divergence, run.comparison.stats)
@@ -59,7 +59,9 @@ pub(crate) fn replay(
         let mut trial = Trial::new(options.settings.as_ref().unwrap_or(settings).clone());
         (trial.capacity_bytes, trial.limit_bytes) = (capacity_bytes, limit_bytes);
         trial.keeps_start_layout = false;
-        let stats = trial.run(&program)?.stats;
+        let mut tried = program.clone();
+        tried.entries.retain(|entry| options.settings.is_none() || !entry.is_switch());
+        let stats = trial.run(&tried)?.stats;
         (program, None, stats)
     };
     Ok(Replay {

@@ -2,18 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use vramsim_core::{Action, PoolId, Settings};
-use vramsim_traces::{Blocks, Inconsistency, Recording, Segments, State, TraceEvent, Usage};
+use vramsim_core::{Action, PoolId, Settings, device_bytes_for_range};
+use vramsim_traces::{
+    Blocks, Inconsistency, PageSizes, Recording, Segments, State, TraceEvent, Usage,
+};
 
 use crate::inferred::{Bound, BoundKind};
 use crate::interpreter::DEVICE;
 use crate::program::{Entry, Layout, Program, Slot, StartSegment, Step, Work};
 use crate::simulated::{DriverAnswer, USUAL_TOTAL_BYTES};
 use crate::steps::{self, Steps};
-
-const PAGE_BYTES: u64 = 4 << 20;
-/// A request can need this much beyond its size, in the pages at its two ends.
-const PAGE_SLACK_BYTES: u64 = 2 * PAGE_BYTES;
 
 /// A recording under `compact`, with its segments and blocks.
 pub(crate) struct CompactRecording<'a> {
@@ -45,19 +43,14 @@ impl<'a> CompactRecording<'a> {
         self.segments.peak_bytes_from(0).max(self.segments.start_bytes())
     }
 
-    /// A size for the simulated device, whose ranges must fit between the recorded ones. A range is
-    /// 9/8 of its device and fills from its start, so memory that touches no earlier memory begins one.
+    /// A size for the simulated device, whose ranges must fit between the recorded ones.
     pub fn device_bytes(&self, known_bytes: Option<u64>) -> u64 {
-        let (peak_bytes, mut ends) = (self.peak_bytes(), BTreeMap::<u64, u64>::new());
-        for event in self.recording.events.iter().filter(|it| it.action == Action::SegmentMap) {
-            let below = ends.range(..=event.address).next_back();
-            let holder =
-                below.filter(|(_, end)| event.address.saturating_sub(**end) <= PAGE_SLACK_BYTES);
-            let end = ends.entry(holder.map_or(event.address, |(&base, _)| base)).or_default();
-            *end = event.address.saturating_add(event.size_bytes).max(*end);
-        }
-        let distances = ends.keys().zip(ends.keys().skip(1)).map(|(low, high)| high - low);
-        let fitting = distances.map(|bytes| (bytes - bytes % PAGE_BYTES) / 9 * 8);
+        let (peak_bytes, pages) =
+            (self.peak_bytes(), PageSizes::new(&self.recording, self.settings));
+        let fitting = pages
+            .ranges()
+            .zip(pages.ranges().skip(1))
+            .map(|((low, page), (high, _))| device_bytes_for_range((high - low) / page * page));
         let usual_bytes = USUAL_TOTAL_BYTES.max(peak_bytes.saturating_mul(2));
         fitting
             .filter(|&bytes| bytes >= peak_bytes)
@@ -76,11 +69,13 @@ impl<'a> CompactRecording<'a> {
     /// An OOM with enough memory free shows a limit, and any other a capacity. The last of each counts.
     pub fn bounds(&self) -> Vec<Bound> {
         let (mut limit_bytes, mut capacity_bytes, peak_bytes) = (None, None, self.peak_bytes());
+        // A request can need this much beyond its size, in the pages at its two ends.
+        let slack_bytes = 2 * self.settings.compact_page_bytes();
         let start = Usage { reserved_bytes: self.segments.start_bytes(), live_bytes: 0 };
         let events = self.recording.events.iter().zip(self.recording.usage(start));
         for (oom, usage) in events.filter(|(event, _)| event.action == Action::Oom) {
             let (free_bytes, needed_bytes) =
-                (oom.address, oom.size_bytes.saturating_add(PAGE_SLACK_BYTES));
+                (oom.address, oom.size_bytes.saturating_add(slack_bytes));
             let bound =
                 if free_bytes >= needed_bytes { &mut limit_bytes } else { &mut capacity_bytes };
             *bound = Some(usage.reserved_bytes.saturating_add(free_bytes.min(needed_bytes)));
@@ -92,7 +87,7 @@ impl<'a> CompactRecording<'a> {
         };
         let limit = limit_bytes.map(|most| bound(BoundKind::Limit, 0, most));
         let capacity = capacity_bytes
-            .map(|most| bound(BoundKind::Capacity, most.saturating_sub(PAGE_SLACK_BYTES), most));
+            .map(|most| bound(BoundKind::Capacity, most.saturating_sub(slack_bytes), most));
         limit.into_iter().chain(capacity).collect()
     }
 

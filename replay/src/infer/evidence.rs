@@ -1,7 +1,7 @@
 //! What the file implies without running the allocator.
 
 use rustc_hash::FxHashSet;
-use vramsim_core::{Action, Settings, SizeClass, Tag};
+use vramsim_core::{Action, Settings, SizeClass, Tag, device_bytes_for_range};
 use vramsim_traces::{Blocks, Inconsistency, Recording, Segments, TraceEvent};
 
 use crate::simulated::USUAL_TOTAL_BYTES;
@@ -83,11 +83,13 @@ impl<'a> Evidence<'a> {
     }
 }
 
-/// An expandable segment reserves an address range 9/8 the size of its device. The recorded ranges
+/// An expandable segment reserves an address range larger than its device. The recorded ranges
 /// must not overlap in the simulator, so their spacing limits the size of the simulated device.
 fn device_bytes(segments: &Segments, settings: &Settings) -> u64 {
     let peak_bytes = segments.peak_bytes_from(0).max(segments.start_bytes());
     let page_bytes = settings.page_bytes(SizeClass::Large);
-    let fitting = segments.spacing_bytes().map(|bytes| bytes.saturating_sub(page_bytes) / 9 * 8);
+    let fitting = segments
+        .spacing_bytes()
+        .map(|bytes| device_bytes_for_range(bytes.saturating_sub(page_bytes)));
     fitting.unwrap_or(u64::MAX).min(USUAL_TOTAL_BYTES.max(2 * peak_bytes)).max(peak_bytes)
 }

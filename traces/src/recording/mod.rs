@@ -10,6 +10,7 @@
 
 mod blocks;
 mod check;
+mod pages;
 mod segments;
 mod state;
 mod timeline;
@@ -19,6 +20,7 @@ use std::borrow::Cow;
 
 pub use blocks::{BlockLifetime, Blocks, InitialBlock};
 pub use check::{Inconsistency, MAX_DEVICE_BYTES};
+pub use pages::PageSizes;
 pub use segments::{SegmentLifetime, Segments};
 pub use state::{State, with_free_gaps};
 pub use timeline::{Timeline, Usage};

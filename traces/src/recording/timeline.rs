@@ -23,6 +23,8 @@ pub struct Timeline {
     pub live: Vec<u64>,
     /// [`Usage::reserved_bytes`], by event.
     pub reserved: Vec<u64>,
+    /// [`Recording::opening_events`], which do not count towards a peak.
+    pub opening_events: usize,
 }
 
 impl Recording<'_> {
@@ -38,6 +40,22 @@ impl Recording<'_> {
         Usage {
             live_bytes: live.fold(0, |sum, block| block.requested_bytes.saturating_add(sum)),
             reserved_bytes: (at_end - change).max(-lowest).try_into().unwrap_or(u64::MAX),
+        }
+    }
+
+    /// How many events at the start only give back what was cached before the history, as in a
+    /// recording that opens with `empty_cache`. That memory is no part of the recorded work's peak.
+    ///
+    /// Frees before such a call count too, if tensors later hold as much again.
+    pub fn opening_events(&self) -> usize {
+        let Some(request) = self.events.iter().position(|it| it.is_request()) else { return 0 };
+        let Some(last) = self.events[..request].iter().rposition(|it| it.is_release()) else {
+            return 0;
+        };
+        let start = Usage { live_bytes: u64::MAX / 2, reserved_bytes: 0 };
+        match self.usage(start).skip(request).any(|it| it.live_bytes >= start.live_bytes) {
+            true => last + 1,
+            false => self.events.iter().take_while(|it| it.is_release()).count(),
         }
     }
 
@@ -63,16 +81,18 @@ impl Timeline {
     pub fn new(recording: &Recording<'_>, start: Usage) -> Self {
         let (live, reserved) =
             recording.usage(start).map(|it| (it.live_bytes, it.reserved_bytes)).unzip();
-        Self { start, live, reserved }
+        Self { start, live, reserved, opening_events: recording.opening_events() }
     }
 
     /// The first event with the most live memory, of those with the most reserved.
     pub fn peak_of_reserved(&self) -> Option<usize> {
-        (0..self.live.len()).rev().max_by_key(|&event| (self.reserved[event], self.live[event]))
+        (self.opening_events..self.live.len())
+            .rev()
+            .max_by_key(|&event| (self.reserved[event], self.live[event]))
     }
 
     /// The first event with the most live memory.
     pub fn peak_of_live(&self) -> Option<usize> {
-        (0..self.live.len()).rev().max_by_key(|&event| self.live[event])
+        (self.opening_events..self.live.len()).rev().max_by_key(|&event| self.live[event])
     }
 }
