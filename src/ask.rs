@@ -7,7 +7,7 @@ use serde::Serialize;
 use vramsim_core::Settings;
 
 use crate::explain::Explanation;
-use crate::job::{JobError, check_device, refuse};
+use crate::job::{Job, JobError, check_device, refuse};
 use crate::load::{self, Input, Observer, Task};
 use crate::output::{Format, Output};
 use crate::report::Page;
@@ -62,7 +62,7 @@ pub fn whatif(
     let create = |path| Output::create(path, Format::Simulation, std::slice::from_ref(input));
     let file = output.map(create).transpose()?;
     let job = load::job(input, to)?;
-    let runs = job.runs(question.device, question.torch_version)?;
+    let runs = job.runs_to_predict(question.device, question.torch_version)?;
     let report = whatif::Report::new(&runs, question)?;
     if let Some(file) = file {
         let snapshot = whatif::simulated_snapshot(&runs, question)?;
@@ -74,7 +74,7 @@ pub fn whatif(
 /// Finds the settings under which a job needs the least memory.
 pub fn tune(input: &Input, question: &Question, to: &dyn Observer) -> Result<tune::Report> {
     let job = load::job(input, to)?;
-    let runs = job.runs(question.device, question.torch_version)?;
+    let runs = job.runs_to_predict(question.device, question.torch_version)?;
     let progress = to.start(Task::Searching);
     tune::Report::new(&runs, question, |done, most| progress(done as u64, Some(most as u64)))
 }
@@ -82,14 +82,12 @@ pub fn tune(input: &Input, question: &Question, to: &dyn Observer) -> Result<tun
 /// Finds the largest batch that fits, from recordings and their batches.
 pub fn fit(inputs: &[(u64, Input)], question: &Question, to: &dyn Observer) -> Result<fit::Report> {
     let question = &with_checked_conf(question)?;
-    let jobs = inputs.iter().map(|(_, input)| load::job(input, to)).collect::<Result<Vec<_>>>()?;
+    let jobs = inputs.iter().map(|(_, input)| load::job(input, to));
+    let mut jobs = jobs.collect::<Result<Vec<_>>>()?;
+    Job::keep_common_ranks(&mut jobs);
     let recordings = inputs.iter().zip(&jobs).map(|((batch, input), job)| {
-        match job.runs(question.device, question.torch_version) {
-            Ok(runs) if !runs.is_empty() => Ok((*batch, runs)),
-            other => {
-                refuse(format!("{}: {}", input.name(), other.err().unwrap_or(JobError::NoHistory)))
-            }
-        }
+        let runs = job.runs_to_predict(question.device, question.torch_version);
+        Ok((*batch, runs.or_else(|error| refuse(format!("{}: {error}", input.name())))?))
     });
     fit::Report::new(&recordings.collect::<Result<Vec<_>>>()?, question)
 }
@@ -104,7 +102,9 @@ pub fn diff(
     if let (Input::Stdin, Input::Stdin) = (first, second) {
         return refuse("only one recording can come from standard input");
     }
-    diff::Report::new(&load::job(first, to)?, &load::job(second, to)?, question.device)
+    let mut jobs = [load::job(first, to)?, load::job(second, to)?];
+    Job::keep_common_ranks(&mut jobs);
+    diff::Report::new(&jobs[0], &jobs[1], question.device)
 }
 
 /// Runs a snapshot's requests through our allocator, and compares each decision with PyTorch's.

@@ -19,7 +19,11 @@ pub enum Caveat {
         room(*needed, *size)
     )]
     EndsInOom { needed: Option<u64>, size: Option<u64> },
-    #[display("The recorded job went on after {} failed.", counted(*failures, "request"))]
+    #[display(
+        "The recorded job went on after {} failed. If it skipped work then, it needs more than the \
+         recording shows.",
+        counted(*failures, "request")
+    )]
     SurvivedFailures { failures: usize },
     #[display("The real size may be up to {most}: give --limit or --capacity for a sure answer.")]
     SizeMayBeLarger { most: Mebibytes },
@@ -27,6 +31,14 @@ pub enum Caveat {
     SmallerBatchesFail,
 
     // About the recording.
+    #[display("{name} was left out, and its rank may need more than the others: {reason}.")]
+    RankLeftOut { name: String, reason: String },
+    #[display("These files are of an earlier job, and were left out: {}.", files.join(", "))]
+    OtherJobsLeftOut { files: Vec<String> },
+    #[display("These files note no job, and were taken to be of this one: {}.", files.join(", "))]
+    JobNotNoted { files: Vec<String> },
+    #[display("This is not a real run: `vramsim whatif` simulated it.")]
+    Simulated,
     #[display(
         "This is an RMM log. It has requests, but no segments and no waits between streams, so \
          every reserved or \"recorded\" figure is what PyTorch's allocator would do with those \
@@ -45,7 +57,8 @@ pub enum Caveat {
     )]
     LayoutUnknown { event: usize },
     #[display(
-        "The history begins mid-run, so what other settings would have done before it is not known."
+        "The history begins mid-run. The job may have needed more before it, and what other \
+         settings would have done there is not known."
     )]
     StartsMidRun,
     #[display(
@@ -58,6 +71,11 @@ pub enum Caveat {
          survives a refusal."
     )]
     WorkspaceSearch,
+    #[display(
+        "cudnn.benchmark sizes its trial workspaces by the memory on offer, so they are not counted \
+         as a need. With less on offer, it may choose a slower kernel."
+    )]
+    WorkspaceFollowsOffer,
     #[display(
         "The file was written at this failure, and not again: the process was killed or is still \
          running. It may have caught the error."
@@ -134,6 +152,19 @@ pub enum Caveat {
     )]
     RecordedUnderCompact,
 
+    // About scaling a call site.
+    #[display(
+        "The backward pass has no stacks. {} of it changed too, as the gradients of edited blocks, \
+         going by their sizes and places. {} of the same sizes did not.",
+        counted(*changed, "block"), counted(*unchanged, "other block")
+    )]
+    BackwardBlocks { changed: usize, unchanged: usize },
+    #[display(
+        "{site} makes a block of the same size just before, which did not change. If it is the \
+         input and changes too, add --scale {site}={factor}: the tensors then need {tensors}."
+    )]
+    InputUnchanged { site: String, factor: f64, tensors: Mebibytes },
+
     // About scaling requests to another batch.
     #[display(
         "From one recording, what lasts across steps is taken to stay, and the rest to follow the \
@@ -157,6 +188,14 @@ pub enum Caveat {
 }
 
 impl Caveat {
+    /// Whether it is about the job's files, and not about one device.
+    pub(crate) fn is_about_job(&self) -> bool {
+        matches!(
+            self,
+            Self::RankLeftOut { .. } | Self::OtherJobsLeftOut { .. } | Self::JobNotNoted { .. }
+        )
+    }
+
     /// Whether it qualifies the yes or no itself, and so is shown directly after that.
     pub fn qualifies_verdict(&self) -> bool {
         matches!(

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use vramsim_traces::{FileKind, ReadError, Snapshot};
 
-use crate::job::{Job, JobError, refuse};
+use crate::job::{Job, JobError, Rank, UnreadRank, refuse};
 use crate::oom::Log;
 
 const WANTED: &str = "wanted a PyTorch memory snapshot, or text with an error such as \"CUDA out \
@@ -100,15 +100,56 @@ pub fn job(input: &Input, observer: &dyn Observer) -> Result<Job, JobError> {
     let Some(folder) = input.path().filter(|path| path.is_dir()) else {
         return snapshot(input, observer).map(Job::from);
     };
-    let mut job = Job::default();
-    let add = |file: &Input, name: &str| snapshot(file, observer).map(|it| job.add_rank(name, it));
+    let mut files = RankFiles::default();
+    let add = |file: &Input, name: &str| {
+        let read = snapshot(file, observer).map(|it| files.add(file, name, it));
+        read.or_else(|error| files.add_unread(name, error))
+    };
     for name in read_folder(folder, add)? {
         observer.note(&format!("{name} is not a snapshot, and was left out"));
     }
+    let job = files.into_job()?;
     if job.ranks().is_empty() {
         return refuse(format!("{}: the folder has no snapshot in it", input.name()));
     }
     Ok(job)
+}
+
+/// The snapshots among several files, and the files that should have been snapshots.
+#[derive(Default)]
+struct RankFiles {
+    read: Vec<Rank>,
+    unread: Vec<UnreadRank>,
+    first_error: Option<JobError>,
+}
+
+impl RankFiles {
+    fn add(&mut self, input: &Input, name: &str, snapshot: Snapshot) {
+        let mut rank = Rank::new(Some(name.to_owned()), snapshot);
+        rank.modified = input.path().and_then(|path| path.metadata().ok()?.modified().ok());
+        self.read.push(rank);
+    }
+
+    /// Keeps the error of a damaged snapshot, and returns any other.
+    fn add_unread(&mut self, name: &str, error: JobError) -> Result<(), JobError> {
+        let JobError::Input(_, cause) = &error else { return Err(error) };
+        let is_rank = match cause {
+            ReadError::Io(cause) if cause.kind() == io::ErrorKind::NotFound => false,
+            ReadError::CutOff { format: "pickle" } => true,
+            _ => is_named_as_snapshot(name),
+        };
+        if !is_rank {
+            return Err(error);
+        }
+        self.unread.push(UnreadRank { name: name.to_owned(), reason: cause.to_string() });
+        self.first_error.get_or_insert(error);
+        Ok(())
+    }
+
+    fn into_job(self) -> Result<Job, JobError> {
+        let error = self.first_error.filter(|_| self.read.is_empty());
+        error.map_or_else(|| Ok(Job::newest_of(self.read, self.unread)), Err)
+    }
 }
 
 /// Reads any mix of snapshots, logs and folders of them, and tells them apart by their contents.
@@ -116,22 +157,20 @@ pub fn job_and_logs(
     inputs: &[Input],
     observer: &dyn Observer,
 ) -> Result<(Job, Vec<Log>), JobError> {
-    let mut sorter = Sorter { observer, snapshots: vec![], logs: vec![], useless: vec![] };
+    let mut sorter = Sorter { observer, snapshots: <_>::default(), logs: vec![], useless: vec![] };
     inputs.iter().try_for_each(|input| sorter.add(input))?;
     let Sorter { mut snapshots, logs, useless, .. } = sorter;
-    let useless = useless.join(", ");
-    if snapshots.is_empty() && logs.is_empty() {
+    if let ([only], []) = (snapshots.read.as_mut_slice(), snapshots.unread.as_slice()) {
+        *only = Rank::new(None, std::mem::take(&mut only.snapshot));
+    }
+    let (job, useless) = (snapshots.into_job()?, useless.join(", "));
+    if job.ranks().is_empty() && logs.is_empty() {
         let problem = "there is no out-of-memory message or snapshot here";
         return refuse(format!("{useless}: {problem}; {WANTED}"));
     }
     if !useless.is_empty() {
         observer.note(&format!("there is no out-of-memory message in {useless}"));
     }
-    if snapshots.len() == 1 {
-        return Ok((snapshots.remove(0).1.into(), logs));
-    }
-    let mut job = Job::default();
-    snapshots.into_iter().for_each(|(name, snapshot)| job.add_rank(name, snapshot));
     Ok((job, logs))
 }
 
@@ -146,11 +185,8 @@ fn read_folder(
     let mut left_out = Vec::new();
     for entry in entries.iter().filter(|entry| entry.path().is_file()) {
         let name = entry.file_name().to_string_lossy().into_owned();
-        match (!name.starts_with('.')).then(|| add(&Input::Path(entry.path()), &name)) {
-            // A rank that is left out could be the one that fails.
-            Some(Err(error)) if is_named_as_snapshot(&name) => return Err(error),
-            Some(Err(_)) => left_out.push(name),
-            _ => {}
+        if !name.starts_with('.') && add(&Input::Path(entry.path()), &name).is_err() {
+            left_out.push(name);
         }
     }
     Ok(left_out)
@@ -163,7 +199,7 @@ fn is_named_as_snapshot(name: &str) -> bool {
 /// Sorts inputs into snapshots and logs by their contents.
 struct Sorter<'a> {
     observer: &'a dyn Observer,
-    snapshots: Vec<(String, Snapshot)>,
+    snapshots: RankFiles,
     logs: Vec<Log>,
     /// The names of the inputs that are neither.
     useless: Vec<String>,
@@ -203,25 +239,26 @@ impl Sorter<'_> {
     fn add_file(&mut self, input: &Input, name: &str) -> Result<(), JobError> {
         let mut add = || {
             if input.size_bytes().is_some() || matches!(input, Input::Bytes(..)) {
-                return self.sort(name, input.size_bytes(), || input.open());
+                return self.sort(input, name, input.size_bytes(), || input.open());
             }
             // A pipe can be read only once, and it may take two readings to tell what it holds.
             let (mut pipe, copy) = (input.open()?, tempfile::tempfile()?);
             let size_bytes = io::copy(&mut pipe, &mut &copy)?;
-            self.sort(name, Some(size_bytes), || Ok((&copy).rewind().map(|()| &copy)?))
+            self.sort(input, name, Some(size_bytes), || Ok((&copy).rewind().map(|()| &copy)?))
         };
-        add().map_err(|cause| input.error(cause))
+        add().or_else(|cause| self.snapshots.add_unread(name, input.error(cause)))
     }
 
     fn sort<R: Read>(
         &mut self,
+        input: &Input,
         name: &str,
         size_bytes: Option<u64>,
         open: impl Fn() -> Result<R, ReadError>,
     ) -> Result<(), ReadError> {
         let error = match read_snapshot(open()?, size_bytes, self.observer) {
             Ok(snapshot) => {
-                self.snapshots.push((name.to_owned(), snapshot));
+                self.snapshots.add(input, name, snapshot);
                 return Ok(());
             }
             Err(error) => error,

@@ -4,14 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use vramsim_core::{Backend, BlockInfo, BlockState, PoolId, SegmentInfo, Settings, Stream};
+use vramsim_core::{BlockInfo, BlockState, PoolId, SegmentInfo, Settings, Stream};
+use vramsim_traces::PageSizes;
 
 use crate::sites::{Phase, Site, Sites};
 
 /// How many holders and pins an answer lists.
 const LISTED: usize = 20;
-/// The sizes that the pages of `compact` can have. A snapshot does not say which a segment has.
-const COMPACT_PAGE_BYTES: [u64; 2] = [4 << 20, 2 << 20];
 
 /// The allocator's state at one event.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -19,7 +18,8 @@ const COMPACT_PAGE_BYTES: [u64; 2] = [4 << 20, 2 << 20];
 pub struct Moment {
     /// The event, or `None` for the state at the dump.
     pub event: Option<usize>,
-    /// Whether the layout is known. After a replay diverges, only the totals and the holders are.
+    /// Whether the layout is known. After a replay diverges, only the totals and the holders are,
+    /// and in the middle of a long series of failures only the totals.
     pub exact: bool,
     /// Where the reserved memory was.
     pub breakdown: Breakdown,
@@ -110,6 +110,8 @@ pub(crate) struct View<'a> {
     pub stream: Stream,
     pub pool: PoolId,
     pub settings: &'a Settings,
+    /// The pages of a history of `compact`, which the settings do not determine.
+    pub pages: Option<&'a PageSizes>,
 }
 
 impl Moment {
@@ -192,16 +194,12 @@ pub(crate) fn live_bytes(block: &BlockInfo) -> u64 {
 }
 
 /// The part of a free block that could go back to the driver, were its pool the default one.
-fn releasable_bytes(segment: &SegmentInfo, block: &BlockInfo, settings: &Settings) -> u64 {
+fn releasable_bytes(segment: &SegmentInfo, block: &BlockInfo, view: &View<'_>) -> u64 {
     if block.size_bytes == segment.size_bytes {
         return block.size_bytes;
     }
-    let [usual_bytes, small_bytes] = COMPACT_PAGE_BYTES;
-    let page_bytes = match settings.backend() {
-        Backend::Compact if segment.size_bytes.is_multiple_of(usual_bytes) => usual_bytes,
-        Backend::Compact => small_bytes,
-        _ => settings.page_bytes(segment.size_class),
-    };
+    let recorded = view.pages.and_then(|pages| pages.at(segment.address));
+    let page_bytes = recorded.unwrap_or_else(|| view.settings.page_bytes(segment.size_class));
     let start = block.address - segment.address;
     let pages =
         ((start + block.size_bytes) / page_bytes).saturating_sub(start.div_ceil(page_bytes));
@@ -241,7 +239,7 @@ impl Breakdown {
             BlockState::PendingFree => self.pending += block.size_bytes,
             _ if segment.pool.is_private() => self.private_pools += block.size_bytes,
             _ => {
-                let releasable = releasable_bytes(segment, block, view.settings);
+                let releasable = releasable_bytes(segment, block, view);
                 let is_ours = segment.stream == view.stream;
                 let rest = if is_ours { &mut self.pinned } else { &mut self.other_streams };
                 *rest += block.size_bytes - releasable;
@@ -274,9 +272,7 @@ impl Layout {
             self.empty_holders().into_iter().map(|holder| Pin { holder, pinned: 0 }).collect();
         for segment in self.segments.iter().filter(|segment| !segment.pool.is_private()) {
             let stuck_bytes = |block: &BlockInfo| match block.state {
-                BlockState::Free => {
-                    block.size_bytes - releasable_bytes(segment, block, view.settings)
-                }
+                BlockState::Free => block.size_bytes - releasable_bytes(segment, block, view),
                 _ => 0,
             };
             let free_bytes: u64 = segment.blocks.iter().map(stuck_bytes).sum();

@@ -1,16 +1,16 @@
 //! What to do next, as data. Each kind has its numbers and its one sentence here.
 //!
-//! `recommend.rs` picks the advice of every command, and `compare.rs` decides whether settings are
-//! better than the recorded ones.
+//! `recommend.rs` picks the advice of every command.
 
-mod compare;
 mod known;
 mod recommend;
+mod remedy;
 
-pub(crate) use compare::remedies;
-pub use compare::{Effect, Remedy};
+pub use crate::search::Effect;
 use derive_more::Display;
 pub(crate) use recommend::{Diagnosis, for_failure, for_next_batch, for_prediction, recommend};
+pub use remedy::Remedy;
+pub(crate) use remedy::remedies;
 use serde::Serialize;
 
 use crate::text::{Mebibytes, grouped, mib_range, or_empty};
@@ -28,8 +28,8 @@ const EXPANDABLE: &str =
 pub enum Advice {
     // From running the job's requests under other settings.
     #[display(
-        "{} The job then {}{}, with {} MiB to spare: it needs {} instead of {}.{}",
-        best.opening("Use"),
+        "{} {} then {}{}, with {} MiB to spare: it needs {} instead of {}.{}",
+        best.opening("Use"), subject(best.is_partial),
         if *is_uncertain { "probably " } else if *is_narrow { "only just " } else { "" },
         fits(best.ends_in_oom), grouped(spare >> 20), best.needs, best.recorded_needs, best.later()
     )]
@@ -41,8 +41,8 @@ pub enum Advice {
         is_narrow: bool,
     },
     #[display(
-        "{} The job then peaks at {} instead of {}, and fits in {} instead of {}.{}",
-        _0.opening("Use"), _0.peak, _0.recorded_peak, _0.needs, _0.recorded_needs, _0.later()
+        "{} {} then peaks at {} instead of {}, and fits in {} instead of {}.{}",
+        _0.opening("Use"), subject(_0.is_partial), _0.peak, _0.recorded_peak, _0.needs, _0.recorded_needs, _0.later()
     )]
     UseSettingsToSave(Comparison),
     #[display(
@@ -56,8 +56,8 @@ pub enum Advice {
         size_range: [u64; 2],
     },
     #[display(
-        "{}Keep the settings: none that was tried does better. The job needs {}.{}",
-        or_empty(&_0.as_recorded), _0.recorded_needs, _0.later()
+        "{}Keep the settings: none that was tried does better. {} needs {}.{}",
+        or_empty(&_0.as_recorded), subject(_0.is_partial), _0.recorded_needs, _0.later()
     )]
     KeepSettings(Comparison),
     #[display(
@@ -88,18 +88,17 @@ pub enum Advice {
     )]
     MaySurvive { size: Mebibytes },
     #[display(
-        "Run on vramsim's allocator: call vramsim.install() before the job uses CUDA. The job then \
+        "Run on vramsim's allocator: call vramsim.install() before the job uses CUDA. {} then \
          needs {needs}, and {}.",
-        fits(*ends_in_oom)
+        subject(*is_partial), fits(*ends_in_oom)
     )]
-    Install { needs: Mebibytes, ends_in_oom: bool },
+    Install { needs: Mebibytes, ends_in_oom: bool, is_partial: bool },
     #[display("No setting can make {} fit: its blocks alone need {tensors}.", grouped(*batch))]
     BatchDoesNotFit { batch: u64, tensors: Mebibytes },
-    #[display(
-        "At {} the blocks would fit, but not their segments. Try --conf expandable_segments:True.",
-        grouped(*batch)
-    )]
+    #[display("With --conf expandable_segments:True, {} fits.", grouped(*batch))]
     TryExpandableAtBatch { batch: u64 },
+    #[display("With --conf expandable_segments:True, no request fails.")]
+    TryExpandableAfterEdit,
     #[display("`vramsim tune` looks for settings that need less.")]
     RunTune,
     #[display("`vramsim explain` shows which requests fail.")]
@@ -222,6 +221,8 @@ pub struct Comparison {
     pub recorded_peak: Mebibytes,
     /// Whether the recording ends in an OOM, so that fitting means only getting past it.
     pub ends_in_oom: bool,
+    /// Whether the recording lacks some other part of the job, which may need more.
+    pub is_partial: bool,
     /// How the unchanged job does, if the user asked about another size.
     pub as_recorded: Option<AsRecorded>,
 }
@@ -229,7 +230,8 @@ pub struct Comparison {
 /// How a job does under its recorded settings, at a size that the user gave.
 #[derive(Clone, Copy, Debug, Display, PartialEq, Serialize)]
 #[display(
-    "As it is, the job {} in {size}. ",
+    "As it is, {} {} in {size}. ",
+    subject(*is_partial).to_lowercase(),
     if *fits { self::fits(*ends_in_oom) } else { "would not fit" }
 )]
 #[non_exhaustive]
@@ -240,6 +242,8 @@ pub struct AsRecorded {
     pub size: Mebibytes,
     #[serde(skip)]
     ends_in_oom: bool,
+    #[serde(skip)]
+    is_partial: bool,
 }
 
 impl Advice {
@@ -249,6 +253,11 @@ impl Advice {
             self,
             Self::UseSettingsToFit { .. } | Self::UseSettingsToSave(_) | Self::TrySettings { .. }
         )
+    }
+
+    /// Whether it is something that was tried, and helps.
+    pub(crate) fn is_remedy(&self) -> bool {
+        self.changes_settings() || matches!(self, Self::Install { .. })
     }
 }
 
@@ -264,9 +273,14 @@ impl Comparison {
     fn later(&self) -> &'static str {
         match self.ends_in_oom {
             true => " The recording ends at the failure, so later steps may need more.",
+            false if self.is_partial => " The whole job may need more.",
             false => "",
         }
     }
+}
+
+fn subject(is_partial: bool) -> &'static str {
+    if is_partial { "The recorded part" } else { "The job" }
 }
 
 fn fits(ends_in_oom: bool) -> &'static str {

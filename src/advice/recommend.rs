@@ -1,12 +1,11 @@
 //! Picks the advice. [`recommend`] serves both `explain` and `tune`.
 
-use super::compare::{NOTABLE, is_worth_changing};
 use super::known::with_known_remedies;
 use super::{Advice, AsRecorded, Comparison};
-use crate::experiment::{DRIVER_POOL_ERROR, Verdict};
-use crate::job::{AllocatorKind, SizeSource};
+use crate::experiment::Verdict;
+use crate::job::{AllocatorKind, Gap, SizeSource};
 use crate::oom::{Cause, Form, Oom};
-use crate::search::{Candidate, DeviceReport};
+use crate::search::{Candidate, DeviceReport, NOTABLE};
 use crate::text::Mebibytes;
 
 /// What `explain` found out, apart from trying settings.
@@ -21,28 +20,41 @@ pub(crate) struct Diagnosis<'a> {
 
 /// What to do, best first.
 ///
-/// `tried` is the results of a search on all devices, and the device whose figures to quote.
-/// `tune` has no `diagnosis`.
-pub(crate) fn recommend(
-    tried: Option<(&[DeviceReport], &DeviceReport)>,
-    diagnosis: Option<Diagnosis<'_>>,
-) -> Vec<Advice> {
+/// `tried` is the results of a search on all devices, if there was one. `tune` has no `diagnosis`.
+pub(crate) fn recommend(tried: &[DeviceReport], diagnosis: Option<Diagnosis<'_>>) -> Vec<Advice> {
     if diagnosis.is_some_and(|it| it.is_request_log) {
         return vec![Advice::CompareWithRmmPool];
     }
     let failure = diagnosis.and_then(|it| it.failure);
-    let mut advice = tried.map_or_else(Vec::new, |(all, device)| from_search(all, device, failure));
+    let device = quoted(tried);
+    let mut advice = device.map_or_else(Vec::new, |device| from_search(tried, device, failure));
     if diagnosis.is_none() && matches!(advice.last(), Some(Advice::MaySurvive { .. })) {
         advice.push(Advice::RunExplain);
     }
     if let Some(oom) = failure {
-        add_untried(&mut advice, oom, tried.is_some());
+        add_untried(&mut advice, oom, device.is_some());
     }
     if let Some(Diagnosis { has_benchmark_spike, has_growth, .. }) = diagnosis {
         advice.extend(has_benchmark_spike.then_some(Advice::IgnoreBenchmarkSpike));
         advice.extend(has_growth.then_some(Advice::FindLeak));
     }
     advice
+}
+
+/// The device whose figures hold for all: the one that the best settings leave the least room on.
+fn quoted(all: &[DeviceReport]) -> Option<&DeviceReport> {
+    all.iter().rev().max_by_key(|device| {
+        let (best, size) = (device.best(), device.size.bound_bytes().unwrap_or(u64::MAX));
+        (!best.fits, !device.recorded.fits, i128::from(best.min_capacity) - i128::from(size))
+    })
+}
+
+fn ends_in_oom(all: &[DeviceReport]) -> bool {
+    all.iter().any(|device| device.fatal_oom.is_some())
+}
+
+fn is_partial(all: &[DeviceReport]) -> bool {
+    Gap::before_end(all.iter().flat_map(|device| &device.gaps)).is_some()
 }
 
 fn from_search(all: &[DeviceReport], device: &DeviceReport, failure: Option<&Oom>) -> Vec<Advice> {
@@ -55,31 +67,37 @@ fn from_search(all: &[DeviceReport], device: &DeviceReport, failure: Option<&Oom
     // If the message's failure is not in the history, the history cannot justify "keep the settings".
     let lacks_failure = failure.is_some_and(|oom| oom.form != Form::Snapshot)
         && all.iter().all(|device| device.best().fits)
-        && device.fatal_oom.is_none();
+        && !ends_in_oom(all);
     install.into_iter().chain((!lacks_failure).then_some(settings)).collect()
 }
 
 fn about_settings(all: &[DeviceReport], device: &DeviceReport, failure: Option<&Oom>) -> Advice {
-    let (winner, recorded, ends_in_oom) =
-        (device.best(), &device.recorded, device.fatal_oom.is_some());
+    let (winner, recorded) = (device.best(), &device.recorded);
+    let (ends_in_oom, is_partial) = (ends_in_oom(all), is_partial(all));
     let size = device.size.bound_bytes().map(Mebibytes);
     let already_fits = all.iter().all(|device| device.recorded.fits);
     // After a failure, it is no news that the unchanged job does not fit.
     let as_recorded = size
         .filter(|_| device.size.source == SizeSource::Given && (already_fits || failure.is_none()))
-        .map(|size| AsRecorded { fits: already_fits, size, ends_in_oom });
+        .map(|size| AsRecorded { fits: already_fits, size, ends_in_oom, is_partial });
+    // A saving is that of the most that any device takes.
+    let all_fit = already_fits && all.iter().all(|device| device.best().fits);
+    let compared = if all_fit { all } else { std::slice::from_ref(device) };
+    let most = |of: fn(&DeviceReport) -> u64| Mebibytes(compared.iter().map(of).fold(0, u64::max));
     let best = Comparison {
         conf: winner.conf.clone(),
-        needs: Mebibytes(winner.min_capacity),
-        recorded_needs: Mebibytes(recorded.min_capacity),
-        peak: Mebibytes(winner.peak_reserved),
-        recorded_peak: Mebibytes(recorded.peak_reserved),
+        needs: most(|device| device.best().min_capacity),
+        recorded_needs: most(|device| device.recorded.min_capacity),
+        peak: most(|device| device.best().peak_reserved),
+        recorded_peak: most(|device| device.recorded.peak_reserved),
         ends_in_oom,
+        is_partial,
         as_recorded,
     };
     match size {
         Some(size) if all.iter().any(|device| !device.best().fits) => {
-            let of_failure = failure.and_then(|oom| oom.limit_range);
+            let own = failure.filter(|_| device.place == all[0].place);
+            let of_failure = own.and_then(|oom| oom.limit_range);
             let size_range = (of_failure.filter(|_| device.size.source == SizeSource::Recording))
                 .unwrap_or([size.0, device.most_size_bytes.unwrap_or(size.0)]);
             let (tensors, most) = (Mebibytes(device.peak_requested), size_range[1]);
@@ -94,16 +112,18 @@ fn about_settings(all: &[DeviceReport], device: &DeviceReport, failure: Option<&
             }
         }
         Some(size) if !already_fits => {
-            let needs_with_error = winner.min_capacity as f64 * (1.0 + DRIVER_POOL_ERROR);
-            if winner.estimate && needs_with_error > size.0 as f64 {
+            if winner.estimate && winner.is_close {
                 return Advice::NoSettingIsSure { best, size };
             }
             let spare = size.0.saturating_sub(winner.min_capacity);
-            let (is_uncertain, is_narrow) = (!is_sure(winner), is_narrow(device));
+            let (is_uncertain, is_narrow) =
+                (all.iter().any(|it| !is_sure(it.best())), is_narrow(device));
             Advice::UseSettingsToFit { best, spare, is_uncertain, is_narrow }
         }
-        _ if is_worth_changing(all) => Advice::UseSettingsToSave(best),
-        _ => Advice::KeepSettings(best),
+        _ if all.iter().all(|device| *device.best() == device.recorded) => {
+            Advice::KeepSettings(best)
+        }
+        _ => Advice::UseSettingsToSave(best),
     }
 }
 
@@ -112,11 +132,12 @@ fn about_compact(all: &[DeviceReport], device: &DeviceReport) -> Option<Advice> 
     let is_needed = all.iter().any(|device| !device.recorded.fits && !is_sure(device.best()));
     let helps = all.iter().all(|device| device.compact.as_ref().is_some_and(is_sure));
     let needs = Mebibytes(device.compact.as_ref().filter(|_| is_needed && helps)?.min_capacity);
-    Some(Advice::Install { needs, ends_in_oom: device.fatal_oom.is_some() })
+    Some(Advice::Install { needs, ends_in_oom: ends_in_oom(all), is_partial: is_partial(all) })
 }
 
+/// Whether the recorded requests surely fit.
 fn is_sure(candidate: &Candidate) -> bool {
-    candidate.verdict == Verdict::Fits && !candidate.estimate
+    candidate.fits && !candidate.is_close && !candidate.estimate
 }
 
 /// Whether the best settings get past a recorded OOM with too little room for the job to finish.
@@ -131,7 +152,7 @@ fn is_narrow(device: &DeviceReport) -> bool {
 fn add_untried(advice: &mut Vec<Advice>, oom: &Oom, has_searched: bool) {
     let is_for_search = |cause| matches!(cause, Cause::Full | Cause::Fragmentation);
     let has_settings = advice.iter().any(Advice::changes_settings);
-    let has_remedy = has_settings || advice.iter().any(|it| matches!(it, Advice::Install { .. }));
+    let has_remedy = advice.iter().any(Advice::is_remedy);
     let is_recorded = oom.form == Form::Snapshot;
     let is_settled = |cause| has_searched && (has_settings || is_recorded) && is_for_search(cause);
     let untried = causes(oom).filter(|&cause| !is_settled(cause));
@@ -141,9 +162,9 @@ fn add_untried(advice: &mut Vec<Advice>, oom: &Oom, has_searched: bool) {
     advice.splice(at..at, with_known_remedies(untried, oom));
 }
 
-/// What one failure's causes suggest, with nothing tried.
-pub(crate) fn for_failure(oom: &Oom) -> Vec<Advice> {
-    with_known_remedies(causes(oom).map(|cause| (cause, for_cause(cause, oom, false))), oom)
+/// What one failure's causes suggest. `has_remedy` is as for [`for_cause`].
+pub(crate) fn for_failure(oom: &Oom, has_remedy: bool) -> Vec<Advice> {
+    with_known_remedies(causes(oom).map(|cause| (cause, for_cause(cause, oom, has_remedy))), oom)
 }
 
 /// The main cause, then the others. Memory outside PyTorch is left out unless its size is known.
@@ -180,19 +201,25 @@ fn for_cause(cause: Cause, oom: &Oom, has_remedy: bool) -> Advice {
 }
 
 /// What follows from one prediction of `whatif`. `size_range` is what the real size can be.
+///
+/// `tune` cannot edit requests, so after an edit `expandable_fits` says what those segments do.
 pub(crate) fn for_prediction(
     verdict: Verdict,
     tensor_bytes: u64,
     size_range: [u64; 2],
+    expandable_fits: Option<bool>,
 ) -> Option<Advice> {
     let tensors = Mebibytes(tensor_bytes);
     match verdict {
-        Verdict::Fits => None,
+        Verdict::Fits | Verdict::FitsSoFar | Verdict::MayFit => None,
         Verdict::MaySurvive => Some(Advice::RunExplain),
         Verdict::Fails | Verdict::ProbablyFails if tensor_bytes > size_range[1] => {
             Some(Advice::TensorsDoNotFit { as_recorded: None, tensors, size_range })
         }
-        _ => Some(Advice::RunTune),
+        _ => match expandable_fits {
+            Some(fits) => fits.then_some(Advice::TryExpandableAfterEdit),
+            None => Some(Advice::RunTune),
+        },
     }
 }
 
@@ -201,10 +228,10 @@ pub(crate) fn for_next_batch(
     batch: u64,
     tensor_bytes: u64,
     size_bytes: u64,
-    is_expandable: bool,
+    fits_with_expandable: bool,
 ) -> Option<Advice> {
     if tensor_bytes > size_bytes {
         return Some(Advice::BatchDoesNotFit { batch, tensors: Mebibytes(tensor_bytes) });
     }
-    (!is_expandable).then_some(Advice::TryExpandableAtBatch { batch })
+    fits_with_expandable.then_some(Advice::TryExpandableAtBatch { batch })
 }

@@ -13,7 +13,7 @@ pub(super) fn of(snapshot: &Snapshot, device: DeviceId) -> (Totals, BTreeMap<Sit
     let settings = recorded_settings(snapshot).0.unwrap_or_default();
     let recording = Recording::new(snapshot, device).in_whole_pages(&settings);
     let blocks = Blocks::new(&recording, None);
-    let Timeline { start, live, reserved, .. } =
+    let Timeline { start, live, reserved, opening_events, .. } =
         &Timeline::new(&recording, recording.usage_at_start(&blocks));
     // `None` stands for the start of the history, which comes before every event.
     let most_bytes = live.iter().copied().max().filter(|&bytes| bytes > start.live_bytes);
@@ -51,7 +51,11 @@ pub(super) fn of(snapshot: &Snapshot, device: DeviceId) -> (Totals, BTreeMap<Sit
     }
     let totals = Totals {
         usage: all,
-        peak_reserved: reserved.iter().copied().fold(start.reserved_bytes, u64::max),
+        peak_reserved: [start.reserved_bytes]
+            .iter()
+            .chain(reserved)
+            .skip(*opening_events)
+            .fold(0, |most, &it| it.max(most)),
         final_reserved: reserved.last().copied().unwrap_or(start.reserved_bytes),
         has_stacks: sites.has_stacks(),
     };

@@ -11,7 +11,7 @@ use vramsim_core::{Action, DeviceId};
 use vramsim_replay::recorded_conf;
 use vramsim_traces::Snapshot;
 
-use crate::job::{Job, JobError, Place, RequestLog};
+use crate::job::{Job, JobError, Place, Rank, RequestLog};
 use crate::sites::Site;
 
 /// The answer of `vramsim diff`.
@@ -118,14 +118,14 @@ impl SiteChange {
 
 #[derive(Clone, Copy)]
 struct Side<'a> {
-    rank: &'a Option<String>,
+    rank: &'a Rank,
     snapshot: &'a Snapshot,
     device: DeviceId,
 }
 
 fn sides(job: &Job, only: Option<DeviceId>) -> Vec<Side<'_>> {
     let sides = job.ranks().iter().flat_map(|it| {
-        let side = |device| Side { rank: &it.name, snapshot: &it.snapshot, device };
+        let side = |device| Side { rank: it, snapshot: &it.snapshot, device };
         it.snapshot.devices().into_iter().map(side)
     });
     sides.filter(|side| only.is_none_or(|only| only == side.device)).collect()
@@ -134,6 +134,8 @@ fn sides(job: &Job, only: Option<DeviceId>) -> Vec<Side<'_>> {
 impl Report {
     /// Compares each device of one job with the one in its position in the other.
     pub fn new(before: &Job, after: &Job, only: Option<DeviceId>) -> Result<Self, JobError> {
+        let mut left_out = before.caveats();
+        left_out.extend(after.caveats().into_iter().filter(|it| !before.caveats().contains(it)));
         let (before, after) = (sides(before, only), sides(after, only));
         if before.len() != after.len() || before.is_empty() {
             let (first, second) = (before.len(), after.len());
@@ -144,6 +146,7 @@ impl Report {
         }
         let mut devices: Vec<_> = before.into_iter().zip(after).map(DeviceReport::new).collect();
         devices.sort_by_key(|device| Reverse(device.held_change().unsigned_abs()));
+        devices[0].caveats.extend(left_out.iter().map(ToString::to_string));
         Ok(Self { devices })
     }
 }
@@ -162,7 +165,7 @@ impl DeviceReport {
             || before.usage.at_peak == after.usage.at_peak
                 && before.usage.at_end != after.usage.at_end;
         sites.sort_by_key(|site| Reverse(site.changes(ranked_by_end).map(i64::unsigned_abs)));
-        let place = Place { rank: second.rank.clone(), device: second.device.0 };
+        let place = second.rank.place(second.device);
         let caveats = caveats([first, second], [before, after]);
         Self { place, ranked_by_end, before, after, sites, caveats }
     }

@@ -7,36 +7,37 @@ use crate::caveat::{Caveat, that_hold};
 use crate::job::{AllocatorKind, FatalOom, RequestLog, SizeSource, items_of, key_of};
 
 impl Experiment<'_> {
-    /// All the caveats on a result that `fits` or does not.
-    pub fn caveats(&self, fits: bool) -> Vec<Caveat> {
+    /// All the caveats on a result.
+    pub fn caveats(&self) -> Vec<Caveat> {
         let size = self.size.bound_bytes();
         let ends = self.fatal_oom().map(|oom| Caveat::EndsInOom { needed: Some(oom.needed), size });
-        let failures = self.run.replay.stats.num_ooms as usize;
-        let survived = (!fits && ends.is_none() && failures > 0 && !self.has_workspace_search())
-            .then_some(Caveat::SurvivedFailures { failures });
-        ends.into_iter().chain(survived).chain(self.general_caveats()).collect()
+        ends.into_iter().chain(self.general_caveats()).collect()
     }
 
-    /// The caveats that hold whatever the result is.
+    /// The caveats that hold whatever the sizes of the requests are.
     pub fn general_caveats(&self) -> Vec<Caveat> {
         let (run, settings) = (self.run, &self.settings);
         let is_compact = settings.backend() == Backend::Compact;
         let collects = settings.collection_threshold().is_some();
         let has_varied = run.replay.inferred.bounds.iter().any(|bound| bound.varied);
         let keys = self.unused_keys();
+        let failures = run.survived_failures;
         let caveats = that_hold([
+            (failures > 0, Caveat::SurvivedFailures { failures }),
+            (run.noted.simulated, Caveat::Simulated),
             (RequestLog::of(run.snapshot).is_some(), Caveat::RequestLog),
             (run.replay.layout_unknown_from().is_some(), Caveat::InexactReplay),
             (run.replay.inferred.start.is_some(), Caveat::StartsMidRun),
             (self.size.source == SizeSource::Recording && has_varied, Caveat::SizeChanged),
-            (self.has_workspace_search(), Caveat::WorkspaceSearch),
+            (run.has_workspace_searches(), Caveat::WorkspaceFollowsOffer),
+            (self.may_have_workspace_search(), Caveat::WorkspaceSearch),
             (!keys.is_empty(), Caveat::UnusedSettings { keys, backend: settings.backend().name() }),
             (!is_compact && collects && self.size.limit.is_none(), Caveat::CollectionNeedsLimit),
             (self.is_estimate(), Caveat::DriverPoolEstimate),
             (is_compact && run.allocator == AllocatorKind::Pytorch, Caveat::NeedsInstall),
             (!is_compact && run.allocator.is_compact(), Caveat::RecordedUnderCompact),
         ]);
-        [caveats, run.noted.caveats.clone()].concat()
+        [run.job_caveats.clone(), caveats, run.noted.caveats.clone()].concat()
     }
 
     /// The keys about GPU memory that are set, and that this back end has no use for.
@@ -64,15 +65,15 @@ impl Experiment<'_> {
     /// Whether the recording shows that a failed request need not end the job.
     pub(super) fn may_survive_failures(&self) -> bool {
         self.run.fatal_oom.is_none()
-            && (self.run.replay.stats.num_ooms > 0 || self.has_workspace_search())
+            && (self.run.survived_failures > 0 || self.may_have_workspace_search())
     }
 
     /// Whether a large block is freed with no request in between and the cache is then emptied, as
-    /// cuDNN's benchmark does.
-    fn has_workspace_search(&self) -> bool {
+    /// cuDNN's benchmark does, though nothing else shows that it was that.
+    fn may_have_workspace_search(&self) -> bool {
         use vramsim_replay::Step::{Allocate, EmptyCache, Free};
         let large_bytes = self.run.replay.stats.requested_bytes.all.peak / 4;
-        self.run.replay.program.entries.windows(3).any(|steps| {
+        self.run.program().entries.windows(3).any(|steps| {
             matches!(
                 (&steps[0].step, &steps[1].step, &steps[2].step),
                 (&Allocate { block: Some(made), size_bytes, .. }, &Free { block, .. }, EmptyCache)

@@ -1,11 +1,17 @@
 //! Scaling the blocks of one call site.
 
+use std::collections::{BTreeSet, HashMap};
 use std::str::FromStr;
 
 use serde::Serialize;
 use vramsim_core::{BlockState, Tag};
 use vramsim_replay::{Program, Step};
 use vramsim_traces::{Frame, Stacks};
+
+use super::gradients;
+
+/// An input is made within this many requests before the operation that takes it.
+const NEAR_REQUESTS: usize = 4;
 
 /// Multiplies the size of every block whose stack passes through a site. 0 drops them.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -59,21 +65,72 @@ impl Edit {
         is_file && line == frame.line || frame.name == self.site
     }
 
-    /// Changes the program, and returns how many blocks that touched.
-    pub(crate) fn apply(&self, stacks: &Stacks, program: &mut Program) -> usize {
-        let is_edited = |&tag: &Tag| stacks.frames(tag).any(|frame| self.matches(frame));
-        let edited: std::collections::BTreeSet<_> = stacks.tags().filter(is_edited).collect();
+    fn tags(&self, stacks: &Stacks) -> BTreeSet<Tag> {
+        stacks.tags().filter(|&tag| stacks.frames(tag).any(|frame| self.matches(frame))).collect()
+    }
+
+    /// The same edit of the line that seems to make the site's largest input: a block of one of the
+    /// site's own sizes, shortly before that, which none of `all` the edits changes.
+    pub(crate) fn of_input(
+        &self,
+        stacks: &Stacks,
+        program: &Program,
+        all: &[Self],
+    ) -> Option<Self> {
+        let edited: BTreeSet<_> = all.iter().flat_map(|edit| edit.tags(stacks)).collect();
+        let tags = self.tags(stacks);
+        let requests = program.entries.iter().filter_map(|entry| match entry.step {
+            Step::Allocate { size_bytes, stack, .. } => Some((size_bytes, stack)),
+            _ => None,
+        });
+        let (mut latest, mut input) = (HashMap::new(), None);
+        for (index, (size_bytes, stack)) in requests.enumerate() {
+            let alike = latest.insert(size_bytes, (index, stack)).filter(|(at, other)| {
+                tags.contains(&stack) && !edited.contains(other) && index - at <= NEAR_REQUESTS
+            });
+            input = input.max(alike.map(|(_, other)| (size_bytes, other)));
+        }
+        let (_, stack) = input?;
+        let frame = stacks.frames(stack).find(crate::sites::is_python)?;
+        let file = frame.filename.rsplit(['/', '\\']).next()?;
+        Some(Self { site: format!("{file}:{}", frame.line), factor: self.factor })
+    }
+
+    /// Changes `program`, which was made from `recorded`.
+    pub(crate) fn apply(
+        &self,
+        stacks: &Stacks,
+        recorded: &Program,
+        program: &mut Program,
+    ) -> Edited {
+        let tags = self.tags(stacks);
+        let (gradients, unchanged) = gradients::find(stacks, recorded, &tags);
         let requests = program.entries.iter_mut().filter_map(|entry| match &mut entry.step {
-            Step::Allocate { size_bytes, stack, .. } => Some((*stack, size_bytes)),
+            Step::Allocate { size_bytes, stack, .. }
+            | Step::SearchWorkspace { size_bytes, stack, .. } => {
+                // Two sites can seem to have the same gradient, which must change only once.
+                let is_gradient = gradients.get(&entry.event) == Some(size_bytes);
+                (tags.contains(stack) || is_gradient).then_some(size_bytes)
+            }
             _ => None,
         });
         let runs = program.start.iter_mut().flat_map(|segment| &mut segment.layout.runs);
-        let held =
-            runs.flat_map(|run| &mut run.blocks).filter(|block| block.state != BlockState::Free);
-        let sizes = requests.chain(held.map(|block| (block.tag, &mut block.requested_bytes)));
-        let scale = |(_, size_bytes): (_, &mut u64)| {
-            *size_bytes = (*size_bytes as f64 * self.factor).ceil() as u64
+        let held = runs.flat_map(|run| &mut run.blocks);
+        let held = held.filter(|it| it.state != BlockState::Free && tags.contains(&it.tag));
+        let scale = |size_bytes: &mut u64| {
+            *size_bytes = (*size_bytes as f64 * self.factor).ceil() as u64;
         };
-        sizes.filter(|(tag, _)| edited.contains(tag)).map(scale).count()
+        let blocks = requests.chain(held.map(|it| &mut it.requested_bytes)).map(scale).count();
+        Edited { blocks, gradients: gradients.len(), unchanged }
     }
+}
+
+/// How many blocks an edit changed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Edited {
+    pub blocks: usize,
+    /// Those of them that belong to the backward pass.
+    pub gradients: usize,
+    /// The backward pass's other blocks of the same sizes.
+    pub unchanged: usize,
 }

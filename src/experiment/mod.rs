@@ -5,56 +5,30 @@
 
 mod caveats;
 mod edit;
+mod gradients;
+mod need;
+mod verdict;
 
 use std::borrow::Cow;
+use std::sync::OnceLock;
 
-use derive_more::Display;
+pub(crate) use edit::Edited;
 pub use edit::{Edit, ParseEditError};
 use rayon::prelude::*;
-use serde::Serialize;
+pub use verdict::Verdict;
 use vramsim_core::{Backend, Error, Settings};
-use vramsim_replay::{Program, Step, Trial, TrialResult};
+use vramsim_replay::{Entry, Program, Step, Trial, TrialResult};
 
-use crate::job::{JobError, Run, Size, SizeSource};
+use crate::job::{AllocatorKind, JobError, Run, Size, SizeSource};
 
 /// The relative error that is assumed for the simulated pool of `cudaMallocAsync`.
 pub(crate) const DRIVER_POOL_ERROR: f64 = 0.1;
-const MIB: u64 = 1 << 20;
+/// The most trials, each with its own driver addresses and stream timing.
+const MOST_TRIALS: usize = 25;
+/// Long recordings get fewer, so that all of them take about this many steps.
+const STEP_BUDGET: usize = 8_000_000;
 
 type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// Whether a job fits, as every command says it.
-#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Verdict {
-    /// No request fails in any trial.
-    #[display("yes")]
-    Fits,
-    /// A request fails in a minority of the trials.
-    #[display("probably")]
-    ProbablyFits,
-    /// A request fails, but the recording shows that the job can go on after that.
-    #[display("may survive")]
-    MaySurvive,
-    /// A request fails in most of the trials.
-    #[display("unlikely")]
-    ProbablyFails,
-    /// A request fails in every trial.
-    #[display("no")]
-    Fails,
-}
-
-impl Verdict {
-    pub(crate) fn new(fits: bool, is_borderline: bool) -> Self {
-        match (fits, is_borderline) {
-            (true, false) => Self::Fits,
-            (true, true) => Self::ProbablyFits,
-            (false, true) => Self::ProbablyFails,
-            (false, false) => Self::Fails,
-        }
-    }
-}
 
 /// What stays the same from one trial to the next.
 #[derive(Clone)]
@@ -65,7 +39,10 @@ pub(crate) struct Experiment<'a> {
     pub settings: Settings,
     pub size: Size,
     /// Whether the program's sizes are no longer the recorded ones.
-    pub is_edited: bool,
+    is_edited: bool,
+    /// Whether a trial ends at its first failure, for a caller that needs no more than that.
+    pub stops_at_failure: bool,
+    tensor_bytes: OnceLock<u64>,
 }
 
 /// The trials of one experiment.
@@ -81,13 +58,42 @@ impl<'a> Experiment<'a> {
     pub fn new(run: &'a Run<'a>, conf: Option<&str>, size: Size) -> Result<Self, JobError> {
         let settings =
             conf.map_or_else(|| Ok(run.settings.clone()), |it| run.parse_settings(it))?;
-        let mut program = Cow::Borrowed(&run.replay.program);
-        let is_switch = |step: &Step| matches!(step, Step::SetExpandable(_));
-        if settings != run.settings && program.entries.iter().any(|it| is_switch(&it.step)) {
-            program.to_mut().entries.retain(|entry| !is_switch(&entry.step));
+        let mut experiment = Self {
+            run,
+            program: Cow::Borrowed(run.program()),
+            conf: conf.unwrap_or(&run.conf).to_owned(),
+            size: size.under(&settings),
+            settings,
+            is_edited: false,
+            stops_at_failure: false,
+            tensor_bytes: OnceLock::new(),
+        };
+        experiment.drop_switches();
+        Ok(experiment)
+    }
+
+    /// Other settings hold for the whole run, so the program may no longer switch them.
+    pub fn drop_switches(&mut self) {
+        if self.settings != self.run.settings && self.program.entries.iter().any(Entry::is_switch) {
+            self.program.to_mut().entries.retain(|entry| !entry.is_switch());
         }
-        let conf = conf.unwrap_or(&run.conf).to_owned();
-        Ok(Self { run, program, size: size.under(&settings), conf, settings, is_edited: false })
+    }
+
+    /// The program, for its sizes to be changed.
+    pub fn edit(&mut self) -> &mut Program {
+        (self.is_edited, self.tensor_bytes) = (true, OnceLock::new());
+        self.program.to_mut()
+    }
+
+    /// The most that the blocks in use ever need, were every request met. No setting can lower it.
+    pub fn tensor_bytes(&self) -> u64 {
+        let start_bytes = || self.program.live_bytes_at_start();
+        *self.tensor_bytes.get_or_init(|| self.program.needed_bytes().fold(start_bytes(), u64::max))
+    }
+
+    /// How many trials a verdict takes.
+    pub fn full_trials(&self) -> usize {
+        self.useful_trials((STEP_BUDGET / self.program.steps().max(1)).clamp(3, MOST_TRIALS) | 1)
     }
 
     /// Whether the figures are rough, because the driver and not the allocator places blocks.
@@ -95,11 +101,22 @@ impl<'a> Experiment<'a> {
         self.settings.backend() == Backend::CudaMallocAsync
     }
 
-    pub fn verdict(&self, outcomes: &Outcomes) -> Verdict {
-        match outcomes.fits() {
-            false if self.may_survive_failures() => Verdict::MaySurvive,
-            fits => Verdict::new(fits, outcomes.is_borderline()),
-        }
+    /// A size in which the real run shows that these requests fit under these settings.
+    fn recorded_fit_bytes(&self) -> Option<u64> {
+        let replay = &self.run.replay;
+        let is_repeated = self.is_recorded_allocator()
+            && replay.first_divergence.is_none()
+            && !replay.is_of_compact()
+            && replay.inferred.bounds.is_empty()
+            && replay.stats.num_ooms == 0;
+        (is_repeated && !self.needs_room_beyond_peak()).then_some(replay.recorded_peak_bytes)
+    }
+
+    /// Whether a run may fail under a limit that is no less than its peak. A limit refuses an
+    /// expandable segment by the request's size, though it maps less, and it sets when to collect.
+    fn needs_room_beyond_peak(&self) -> bool {
+        let collects = self.settings.collection_threshold().is_some();
+        self.size.limit.is_some() && (self.settings.expandable_segments() || collects)
     }
 
     fn is_recorded_allocator(&self) -> bool {
@@ -110,6 +127,9 @@ impl<'a> Experiment<'a> {
         let kind = |settings: &Settings| (settings.backend(), settings.expandable_segments());
         let mut trial = Trial::new(self.settings.clone());
         (trial.capacity_bytes, trial.limit_bytes, trial.seed) = (size.capacity, size.limit, seed);
+        (trial.opening_events, trial.stops_at_failure) =
+            (self.run.opening_events, self.stops_at_failure);
+        trial.caps_workspaces |= self.run.allocator != AllocatorKind::Pytorch;
         let is_native = !self.run.replay.is_of_compact();
         trial.addresses_from = (seed == 0 && is_native && self.is_recorded_allocator())
             .then(|| self.run.snapshot.history(self.run.device));
@@ -133,46 +153,25 @@ impl<'a> Experiment<'a> {
     pub fn outcomes(&self, trials: usize) -> Result<Outcomes> {
         let seeds = (0..self.useful_trials(trials) as u64).into_par_iter();
         let results = seeds.map(|seed| self.trial(seed, self.size).run(&self.program));
-        let is_recorded_size = self.size.source != SizeSource::Given;
-        Ok(Outcomes {
-            results: results.collect::<Result<_>>()?,
-            is_as_recorded: is_recorded_size && self.is_recorded_allocator(),
-        })
+        let has_same_room = |peak_bytes| self.size.bound_bytes().is_none_or(|it| it >= peak_bytes);
+        let is_as_recorded = self.size.source != SizeSource::Given && self.is_recorded_allocator()
+            || self.recorded_fit_bytes().is_some_and(has_same_room);
+        Ok(Outcomes { results: results.collect::<Result<_>>()?, is_as_recorded })
     }
 
-    /// One trial with unlimited memory in which streams finish at once, so that no free is pending.
-    pub fn unbounded(&self) -> Result<TrialResult> {
-        self.trial(Trial::PROMPT_SEED, Size::default()).run(&self.program)
+    /// The peak if each workspace search that wants more than it is offered takes all of that.
+    pub fn peak_with_whole_offers(&self) -> Result<u64> {
+        let mut trial = self.trial(0, self.size);
+        trial.takes_whole_offer = true;
+        Ok(trial.run(&self.program)?.stats.reserved_bytes.all.peak)
     }
 
-    /// The smallest capacity or limit at which all `trials` fit, with a relative error of up to
-    /// `tolerance`. Fitting is not monotonic, so a size just above it can still fail.
-    pub fn least_size_bytes(&self, trials: usize, tolerance: f64) -> Result<u64> {
-        let seeds = 0..self.useful_trials(trials) as u64;
-        let fits = |size_bytes| -> Result<bool> {
-            for seed in seeds.clone() {
-                let mut trial = self.trial(seed, self.size.resized(size_bytes));
-                trial.stops_at_failure = true;
-                if trial.run(&self.program)?.first_failure.is_some() {
-                    return Ok(false);
-                }
-            }
-            Ok(true)
-        };
-        let unbounded = self.unbounded()?.stats;
-        let mut low = unbounded.requested_bytes.all.peak / MIB;
-        // Most jobs need little more than they hold, so the search works up from there.
-        let mut step = (low / 16).max(2);
-        let mut high = low + step;
-        while !fits(high * MIB)? && high < 4 * (unbounded.reserved_bytes.all.peak / MIB + 64) {
-            step *= 2;
-            (low, high) = (high, high + step);
-        }
-        while (high - low) as f64 > (tolerance * high as f64).max(2.0) {
-            let middle = low.midpoint(high);
-            *if fits(middle * MIB)? { &mut high } else { &mut low } = middle;
-        }
-        Ok(high * MIB)
+    /// The peak if what was cached when the history began had been released then.
+    pub fn peak_without_earlier_cache(&self) -> Result<u64> {
+        let (mut program, mut trial) = (Program::clone(&self.program), self.trial(0, self.size));
+        program.entries.insert(0, Entry::new(0, Step::EmptyCache));
+        trial.opening_events = trial.opening_events.max(1);
+        Ok(trial.run(&program)?.stats.reserved_bytes.all.peak)
     }
 }
 
@@ -193,7 +192,7 @@ impl Outcomes {
         2 * self.fitting() > self.count()
     }
 
-    pub fn is_borderline(&self) -> bool {
+    pub fn disagree(&self) -> bool {
         (1..self.count()).contains(&self.fitting())
     }
 
@@ -207,6 +206,11 @@ impl Outcomes {
             agreeing.sort_by_key(|(_, result)| result.stats.reserved_bytes.all.peak);
         }
         agreeing[if self.is_as_recorded { 0 } else { agreeing.len() / 2 }]
+    }
+
+    /// The typical trial's peak of reserved memory.
+    pub fn peak_bytes(&self) -> u64 {
+        self.typical().1.stats.reserved_bytes.all.peak
     }
 
     pub fn peak_range(&self) -> [u64; 2] {

@@ -15,7 +15,7 @@ use crate::Question;
 use crate::advice::{self, Advice, Diagnosis};
 pub use crate::advice::{Effect, Remedy};
 use crate::caveat::{self, Caveat, that_hold};
-use crate::job::{Job, JobError, Place, Remark, RequestLog, Run, Size, remarks};
+use crate::job::{Gap, Job, JobError, Place, Remark, RequestLog, Run, Size, remarks};
 pub use crate::moment::{Breakdown, Holder, Moment, Pin, Share};
 use crate::oom;
 pub use crate::oom::{Cause, Figures, Form, Known, Log, Oom, Resource, Value};
@@ -28,6 +28,10 @@ pub use crate::sites::{Line, Phase, Site};
 pub struct Explanation {
     /// What happened, in words.
     pub verdict: String,
+    /// Whether the recording lacks more of the job than its end, or the best settings are a close call.
+    pub borderline: bool,
+    /// Whether any device's recording ends in an OOM.
+    pub recording_cut_short: bool,
     /// What to do about it, best first.
     pub advice: Vec<Remark<Advice>>,
     /// The sentences of `advice`.
@@ -76,7 +80,6 @@ impl Explanation {
         let worst = answer.devices.first().filter(|_| answer.lead.is_none());
         let worst_run = worst.and_then(|device| runs.iter().find(|run| run.place == device.place));
         let request_log = worst_run.and_then(|run| RequestLog::of(run.snapshot));
-        answer.verdict = answer.verdict_text(request_log);
         let tried = match request_log {
             // PyTorch's settings cannot help a job that runs on RMM.
             Some(_) => Err(Caveat::RequestLog),
@@ -85,7 +88,17 @@ impl Explanation {
         };
         // The diagnosis stands even if nothing could be tried.
         answer.notes.extend(tried.as_ref().err().cloned());
-        answer.advise(&tried.unwrap_or_default(), request_log.is_some(), question);
+        answer
+            .notes
+            .extend(runs.first().map_or_else(|| job.caveats(), |run| run.job_caveats.clone()));
+        let tried = tried.unwrap_or_default();
+        answer.order_as(&tried);
+        answer.verdict = answer.verdict_text(request_log, job.gap());
+        let gaps = answer.devices.iter().flat_map(|device| &device.gaps);
+        answer.borderline = job.gap().or(Gap::before_end(gaps).cloned()).is_some()
+            || tried.iter().any(|device| device.best().borderline);
+        answer.recording_cut_short = answer.devices.iter().any(|it| it.recording_cut_short);
+        answer.advise(&tried, request_log.is_some(), question);
         answer.collect_caveats();
         Ok(answer)
     }
@@ -103,21 +116,33 @@ impl Explanation {
         let mut studies = subjects.par_iter().map(Subject::study).collect::<Result<Vec<_>, _>>()?;
         let (mut used, limit) =
             (vec![false; messages.len()], question.size.and_then(|it| it.limit));
-        for (_, ooms) in &mut studies {
+        for (device, ooms) in &mut studies {
             oom::matching::complete(ooms, &messages, &mut used, limit);
+            if device.noted.simulated {
+                ooms.iter_mut().for_each(|oom| summary::as_simulated(oom, device));
+            }
         }
-        studies.sort_by_key(|(device, ooms)| {
-            let has_failed = ooms.iter().any(|oom| !oom.workspace_search);
-            Reverse((device.recording_cut_short, has_failed, device.peak_reserved))
-        });
+        studies.sort_by_key(|(device, _)| Reverse((device.severity, device.peak_reserved)));
         let (devices, recorded): (_, Vec<_>) = studies.into_iter().unzip();
         let unmatched = messages.into_iter().zip(used).filter(|(_, used)| !used).map(|it| it.0);
-        let mut ooms: Vec<_> = recorded.into_iter().flatten().chain(unmatched).collect();
-        for oom in &mut ooms {
-            oom.advice = advice::for_failure(oom).iter().map(Advice::to_string).collect();
-        }
+        let ooms = recorded.into_iter().flatten().chain(unmatched).collect();
         let answer = Self { devices, ooms, ..Self::default() };
         Ok(Self { lead: answer.find_lead(), ..answer })
+    }
+
+    /// Lists the devices as the search does, which knows what each would do at the size in question.
+    fn order_as(&mut self, tried: &[DeviceReport]) {
+        let mut ooms = std::mem::take(&mut self.ooms).into_iter();
+        let with_ooms = |device: Device| (ooms.by_ref().take(device.failures).collect(), device);
+        let mut studies: Vec<(Vec<_>, _)> = self.devices.drain(..).map(with_ooms).collect();
+        let position = |device: &Device| tried.iter().position(|it| it.place == device.place);
+        studies.sort_by_cached_key(|(_, device)| position(device).unwrap_or(usize::MAX));
+        for (own, device) in studies {
+            self.ooms.extend(own);
+            self.devices.push(device);
+        }
+        self.ooms.extend(ooms);
+        self.lead = self.find_lead();
     }
 
     /// The failure that matters most: the last of a snapshot's, or the first of a log's.
@@ -131,7 +156,7 @@ impl Explanation {
     }
 
     fn has_history(&self) -> bool {
-        self.devices.iter().any(|device| device.events > 0)
+        self.devices.iter().any(|device| device.has_history)
     }
 
     /// The failure that the verdict is about, unless it did no harm.
@@ -143,15 +168,19 @@ impl Explanation {
         self.devices.first().and_then(summary::dominant_spike).is_some_and(|it| it.benchmark)
     }
 
-    fn verdict_text(&self, request_log: Option<RequestLog>) -> String {
+    fn verdict_text(&self, request_log: Option<RequestLog>, of_job: Option<Gap>) -> String {
         let lead = self.lead.map(|index| &self.ooms[index]);
+        let gap = of_job.iter().chain(self.devices.iter().flat_map(|device| &device.gaps)).next();
         match (self.devices.as_slice(), lead, request_log) {
             ([worst, ..], _, Some(log)) => summary::of_request_log(log, worst),
             (_, Some(oom), _) if oom.form != Form::Snapshot => oom.verdict.clone(),
-            ([only], ..) => summary::verdict(only, lead),
+            ([only], ..) => summary::verdict(only, lead, gap),
             ([worst, ..], ..) => {
                 let (count, place) = (self.devices.len(), &worst.place);
-                format!("{} That is {place}, the worst of {count}.", summary::verdict(worst, lead))
+                format!(
+                    "{} That is {place}, the worst of {count}.",
+                    summary::verdict(worst, lead, gap)
+                )
             }
             _ => "There is nothing to explain: no memory was reserved, and no request failed."
                 .to_owned(),
@@ -166,8 +195,8 @@ impl Explanation {
     ) -> Result<Vec<DeviceReport>, JobError> {
         let is_pointless = match self.failure() {
             Some(oom) => oom.cause == Cause::TooLarge && question.size.is_none(),
-            // A workspace search sizes its requests by free memory, so they would not be repeated.
-            None => self.lead.is_some() || self.has_benchmark_spike(),
+            // The peak is a workspace search's, which no setting changes.
+            None => (self.lead.is_some() || self.has_benchmark_spike()) && question.size.is_none(),
         };
         if runs.is_empty() || is_pointless {
             return Ok(Vec::new());
@@ -177,20 +206,21 @@ impl Explanation {
     }
 
     fn advise(&mut self, tried: &[DeviceReport], is_request_log: bool, question: &Question) {
-        // Quote the device in the verdict, unless another is left with no remedy.
-        let all_fit = tried.iter().all(|device| device.best().fits);
-        let in_verdict = tried.iter().find(|it| all_fit && it.place == self.devices[0].place);
-        let quoted = in_verdict.or(tried.first());
         let diagnosis = Diagnosis {
             failure: self.failure(),
             has_benchmark_spike: self.has_benchmark_spike(),
             has_growth: self.devices.first().is_some_and(|device| device.growth.is_some()),
             is_request_log,
         };
-        let advice = advice::recommend(quoted.map(|device| (tried, device)), Some(diagnosis));
-        if let Some(device) = quoted {
-            let command = question.shell.command_for(device.allocator, &tried[0].best().conf);
-            self.remedies = advice::remedies(tried, device);
+        let advice = advice::recommend(tried, Some(diagnosis));
+        let has_remedy = advice.iter().any(Advice::is_remedy);
+        for oom in &mut self.ooms {
+            oom.advice =
+                advice::for_failure(oom, has_remedy).iter().map(Advice::to_string).collect();
+        }
+        if let Some(device) = tried.first() {
+            let command = question.shell.command_for(device.allocator, &device.best().conf);
+            self.remedies = advice::remedies(device);
             self.trial = Some(Trial {
                 place: device.place.clone(),
                 size: device.size,
@@ -211,7 +241,9 @@ impl Explanation {
             let mut own = device_caveats(device);
             let trial = self.trial.iter().filter(|trial| trial.place == device.place);
             let of_trial = trial.flat_map(|trial| trial.caveats.clone());
-            own.extend(of_trial.filter(|caveat| !own.contains(caveat)).collect::<Vec<_>>());
+            own.extend(
+                of_trial.filter(|it| !own.contains(it) && !it.is_about_job()).collect::<Vec<_>>(),
+            );
             self.caveats.extend(remarks(own, Some(&device.place)));
         }
         self.caveats.extend(remarks(self.notes.clone(), None));
@@ -235,6 +267,7 @@ fn device_caveats(device: &Device) -> Vec<Caveat> {
     let diverged = device.first_divergence.map(|event| Caveat::LayoutUnknown { event });
     let others = that_hold([
         (device.recording_cut_short && was_written_at_oom, Caveat::WrittenAtFailure),
+        (device.noted.simulated, Caveat::Simulated),
         (device.starts_mid_run, Caveat::StartsMidRun),
         (!device.has_stacks && !device.request_log, Caveat::NoStacks),
     ]);

@@ -3,27 +3,34 @@
 use vramsim_core::Bytes;
 
 use super::run::{Device, Growth, Spike};
-use crate::job::{AllocatorKind, RequestLog};
-use crate::oom::Oom;
+use crate::job::{AllocatorKind, Gap, RequestLog};
+use crate::oom::{Cause, Oom};
 use crate::text::{counted, grouped};
 
-/// The verdict on a device, given the failure that matters most there.
-pub(super) fn verdict(device: &Device, oom: Option<&Oom>) -> String {
+/// The verdict on a device, given the failure that matters most there and what the recording lacks.
+pub(super) fn verdict(device: &Device, oom: Option<&Oom>, gap: Option<&Gap>) -> String {
     let failures = counted(device.failures, "request");
+    let doubt =
+        gap.map(|gap| format!(" in the recording, which cannot tell about the whole job: {gap}"));
+    let doubt = doubt.unwrap_or_default();
     let lead = match oom {
         Some(oom) if oom.survived == Some(false) => return oom.verdict.clone(),
         Some(oom) if !oom.workspace_search => {
-            return format!(
-                "{} The program caught the error and went on; in all, {failures} failed.",
-                oom.verdict
-            );
+            let rest = match device.noted.simulated {
+                true => "The simulation went on",
+                false => "The program caught the error and went on",
+            };
+            return format!("{} {rest}; in all, {failures} failed.", oom.verdict);
         }
         Some(_) => format!(
-            "The job did not run out of memory. {failures} failed, but that was a library such as cuDNN \
+            "The job did not run out of memory{doubt}. {failures} failed, but that was a library such as cuDNN \
              asking for a workspace and settling for less."
         ),
-        None if device.events == 0 => return without_history(device),
-        None => "No request failed.".to_owned(),
+        None if !device.has_history => return without_history(device),
+        None if device.noted.simulated && gap.is_none() => {
+            "No request failed in this simulation.".to_owned()
+        }
+        None => format!("No request failed{doubt}."),
     };
     let (reserved, live) = (Bytes(device.peak_reserved), Bytes(device.peak_live));
     let mut text =
@@ -37,6 +44,24 @@ pub(super) fn verdict(device: &Device, oom: Option<&Oom>) -> String {
         text = format!("{text} {}", growth_text(growth));
     }
     text
+}
+
+/// Rewords a failure that `whatif` simulated. Under a limit alone, there was no GPU to have memory free.
+pub(super) fn as_simulated(oom: &mut Oom, device: &Device) {
+    let (figures, noted) = (&mut oom.figures, &device.noted);
+    figures.free = figures.free.filter(|_| noted.capacity.is_some());
+    let size = noted.capacity.into_iter().chain(noted.limit).min();
+    let [request, tensors, unused] =
+        [figures.requested, figures.allocated, figures.unused].map(|it| Bytes(it.unwrap_or(0)));
+    let cause = match oom.cause {
+        Cause::Unexplained | Cause::Incomplete => String::new(),
+        cause => format!(" because of {cause}"),
+    };
+    oom.verdict = format!(
+        "This simulation ran out of memory{cause}: a request for {request} failed while tensors held \
+         {tensors}{}, and {unused} more was reserved.",
+        size.map(|bytes| format!(" of {}", Bytes(bytes))).unwrap_or_default()
+    );
 }
 
 /// The verdict on RMM's log, whose failures are not in the history that was made from it.
@@ -53,9 +78,15 @@ pub(super) fn of_request_log(log: RequestLog, device: &Device) -> String {
 }
 
 fn without_history(device: &Device) -> String {
+    let lead = match device.events {
+        0 => "The snapshot has no history, so it shows no failure and no peak".to_owned(),
+        events => format!(
+            "The history has only {}, and is too short to show a peak or to try settings on",
+            counted(events, "event")
+        ),
+    };
     format!(
-        "The snapshot has no history, so it shows no failure and no peak. At the dump the job had \
-         reserved {}, and tensors held {}.",
+        "{lead}. At the dump the job had reserved {}, and tensors held {}.",
         Bytes(device.peak_reserved),
         Bytes(device.peak_live)
     ) + &largest_waste(device)
@@ -70,8 +101,13 @@ fn largest_waste(device: &Device) -> String {
         .skip(1)
         .max()
         .filter(|&(bytes, _)| bytes > parts.reserved / 10 && device.peak.exact);
+    // Tensors may have held their most at another moment than the one that these parts are of.
+    let opening = match parts.live == device.peak_live {
+        true => "Of the rest,".to_owned(),
+        false => format!("When it reserved the most, tensors held {}, and", Bytes(parts.live)),
+    };
     largest
-        .map(|(bytes, name)| format!(" Of the rest, {} was {name}.", Bytes(bytes)))
+        .map(|(bytes, name)| format!(" {opening} {} was {name}.", Bytes(bytes)))
         .unwrap_or_default()
 }
 

@@ -10,6 +10,7 @@ mod requests;
 mod scaled_job;
 mod search;
 mod several;
+mod sharding;
 mod single;
 mod size_model;
 
@@ -21,7 +22,7 @@ pub use crate::Question;
 use crate::advice::{self, Advice};
 use crate::caveat::Caveat;
 use crate::experiment::{Experiment, Verdict};
-use crate::job::{JobError, Place, Remark, Run, Size, check_runs, refuse, remarks};
+use crate::job::{Gap, JobError, Place, Remark, Run, Size, check_runs, refuse, remarks};
 
 /// The answer of `vramsim fit`, for the device that allows the least.
 #[derive(Clone, Debug, Serialize)]
@@ -29,7 +30,7 @@ use crate::job::{JobError, Place, Remark, Run, Size, check_runs, refuse, remarks
 pub struct Report {
     /// The largest batch that fits in most trials; 0 if none does.
     pub max_batch: u64,
-    /// Whether the trials disagree about it or the next.
+    /// Whether it or the next is a close call, or the recording lacks some of the job.
     pub borderline: bool,
     /// The largest batch up to it that fits in every trial, if one is near.
     pub safe_batch: Option<u64>,
@@ -55,6 +56,8 @@ pub struct Report {
     /// The sentences of those, but for the ones that qualify the verdict.
     #[serde(serialize_with = "crate::caveat::sentences")]
     caveats: Vec<Caveat>,
+    #[serde(skip)]
+    gap: Option<Gap>,
 }
 
 /// What one batch would do. Sizes are in bytes.
@@ -65,8 +68,11 @@ pub struct Batch {
     pub batch: u64,
     /// Whether no request fails, in most of the trials.
     pub fits: bool,
-    /// Whether the trials disagree about that.
+    /// Whether the real job may do the opposite: it is close, or the recording lacks some of it.
     pub borderline: bool,
+    verdict: Verdict,
+    #[serde(skip)]
+    is_close: bool,
     /// The most that the blocks in use need.
     pub peak_requested: u64,
     /// The peak of reserved memory, if it fits.
@@ -84,7 +90,7 @@ struct Sample<'a> {
 impl Batch {
     /// Whether it fits, in one word.
     pub fn verdict(&self) -> Verdict {
-        Verdict::new(self.fits, self.borderline)
+        self.verdict
     }
 }
 
@@ -110,7 +116,13 @@ impl Report {
             Self::of_device(&samples.collect::<Vec<_>>(), question)
         });
         let reports = reports.collect::<Result<Vec<_>, _>>()?;
-        reports.into_iter().min_by_key(|report| report.max_batch).ok_or(JobError::NoHistory)
+        // What one device's recording lacks could change the answer for all.
+        let gap = reports.iter().find_map(|report| report.gap.clone());
+        let is_partial = Gap::before_end(reports.iter().filter_map(|it| it.gap.as_ref())).is_some();
+        let recording_cut_short = reports.iter().any(|report| report.recording_cut_short);
+        let worst = reports.into_iter().min_by_key(|it| it.max_batch).ok_or(JobError::NoHistory)?;
+        let borderline = worst.borderline || is_partial && worst.max_batch > 0;
+        Ok(Self { gap, borderline, recording_cut_short, ..worst })
     }
 
     fn of_device(samples: &[Sample<'_>], question: &Question) -> Result<Self, JobError> {
@@ -134,11 +146,13 @@ impl Report {
             caveats.push(Caveat::SmallerBatchesFail);
         }
         caveats.extend(experiment.general_caveats());
-        let advice = batches.iter().find(|it| it.batch == max_batch + 1).and_then(|next| {
-            let size_bytes = experiment.size.bound_bytes()?;
-            let is_expandable = experiment.settings.expandable_segments();
-            advice::for_next_batch(next.batch, next.peak_requested, size_bytes, is_expandable)
-        });
+        let (next, size_bytes) = (search.at(max_batch + 1)?, experiment.size.bound_bytes());
+        let advice = advice::for_next_batch(
+            next.batch,
+            next.peak_requested,
+            size_bytes.unwrap_or(u64::MAX),
+            job.at(next.batch).fits_with_expandable()?,
+        );
         Ok(Self {
             max_batch,
             borderline: batches.iter().filter(is_edge).any(|it| it.borderline),
@@ -153,6 +167,7 @@ impl Report {
             advice: remarks(advice, Some(&experiment.run.place)),
             caveat_details: remarks(caveats.clone(), Some(&experiment.run.place)),
             caveats,
+            gap: experiment.run.gaps.first().cloned(),
         })
     }
 }

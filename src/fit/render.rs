@@ -3,21 +3,23 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{Batch, Report};
-use crate::text::{Mebibytes, grouped, paragraphs, row, table};
+use crate::text::{Mebibytes, grouped, or_empty, paragraph, paragraphs, row, table};
 
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let size = Mebibytes(self.size.bound_bytes().unwrap_or(u64::MAX));
-        match (grouped(self.max_batch), self.max_batch > 0, self.estimate) {
-            (_, false, false) => writeln!(f, "No batch fits in {size}, not even 1."),
-            (_, false, true) => writeln!(f, "An estimate: no batch fits in {size}, not even 1."),
-            (batch, true, false) => {
-                writeln!(f, "The largest batch that fits in {size} is {batch}.")
-            }
+        let verdict = match (grouped(self.max_batch), self.max_batch > 0, self.estimate) {
+            (_, false, false) => format!("No batch fits in {size}, not even 1"),
+            (_, false, true) => format!("An estimate: no batch fits in {size}, not even 1"),
+            (batch, true, false) => format!("The largest batch that fits in {size} is {batch}"),
             (batch, true, true) => {
-                writeln!(f, "An estimate: the largest batch that fits in {size} is about {batch}.")
+                format!("An estimate: the largest batch that fits in {size} is about {batch}")
             }
-        }?;
+        };
+        let gap = self.gap.as_ref().filter(|_| self.max_batch > 0 || self.borderline);
+        let doubt =
+            gap.map(|gap| format!(", but the recording cannot tell for the whole job: {gap}"));
+        paragraph(f, ["", ""], format!("{verdict}{}.", or_empty(&doubt)))?;
         if let Some(safe) = self.safe_batch.filter(|&safe| safe < self.max_batch) {
             writeln!(f, "That is borderline; {} fits in every placement tried.", grouped(safe))?;
         }

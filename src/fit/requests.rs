@@ -36,9 +36,10 @@ pub(super) fn optional_entries(run: &Run<'_>) -> Vec<bool> {
         Step::Allocate { .. } => {
             workspaces.binary_search_by_key(&entry.event, |it| it.event).is_ok()
         }
+        Step::SearchWorkspace { .. } => true,
         _ => false,
     };
-    run.replay.program.entries.iter().map(is_optional).collect()
+    run.program().entries.iter().map(is_optional).collect()
 }
 
 /// The requests that the job needs, in order.
@@ -46,7 +47,7 @@ pub(super) fn requests_of(run: &Run<'_>) -> Vec<Request> {
     let optional = optional_entries(run);
     let (mut requests, mut frees_before) = (Vec::<Request>::new(), 0);
     let (mut sites, mut by_slot) = (HashMap::new(), HashMap::new());
-    for (index, entry) in run.replay.program.entries.iter().enumerate() {
+    for (index, entry) in run.program().entries.iter().enumerate() {
         match entry.step {
             Step::Allocate { block, size_bytes, stack, .. } if !optional[index] => {
                 let site =

@@ -1,12 +1,12 @@
 //! A recorded program at any batch.
 
 use vramsim_core::Result;
-use vramsim_replay::{Program, Step};
+use vramsim_replay::Step;
 
 use super::Batch;
 use super::requests::{given_sizes, optional_entries};
 use super::size_model::SizeModel;
-use crate::experiment::Experiment;
+use crate::experiment::{Experiment, Verdict};
 
 /// The most trials of each batch, each with other addresses and stream timing.
 const MOST_TRIALS: usize = 15;
@@ -29,10 +29,15 @@ pub(super) struct ScaledJob<'a> {
 }
 
 impl ScaledJob<'_> {
-    fn program_at(&self, batch: u64) -> Program {
-        let mut program = self.experiment.run.replay.program.clone();
+    pub fn at(&self, batch: u64) -> Experiment<'_> {
+        let mut experiment = self.experiment.clone();
+        experiment.stops_at_failure = true;
+        let program = experiment.edit();
+        program.clone_from(self.experiment.run.program());
         let mut resize = |entry: usize, new_bytes| {
-            if let Step::Allocate { size_bytes, .. } = &mut program.entries[entry].step {
+            if let Step::Allocate { size_bytes, .. } | Step::SearchWorkspace { size_bytes, .. } =
+                &mut program.entries[entry].step
+            {
                 *size_bytes = new_bytes;
             }
         };
@@ -42,35 +47,33 @@ impl ScaledJob<'_> {
             .requests
             .iter()
             .for_each(|&(entry, model)| resize(entry, model.size_bytes(batch)));
-        for (size_bytes, model) in given_sizes(&mut program).zip(&self.models.given) {
+        for (size_bytes, model) in given_sizes(program).zip(&self.models.given) {
             *size_bytes = model.size_bytes(batch);
         }
-        if self.experiment.settings != self.experiment.run.settings {
-            program.entries.retain(|entry| !matches!(entry.step, Step::SetExpandable(_)));
-        }
-        program
+        experiment.drop_switches();
+        experiment
     }
 
     pub fn try_batch(&self, batch: u64) -> Result<Batch> {
-        let experiment = Experiment {
-            program: std::borrow::Cow::Owned(self.program_at(batch)),
-            is_edited: true,
-            ..self.experiment.clone()
-        };
-        let trials =
-            (STEP_BUDGET / experiment.program.entries.len().max(1)).clamp(1, MOST_TRIALS) | 1;
-        let outcomes = experiment.outcomes(trials)?;
-        let (fits, stats) = (outcomes.fits(), &outcomes.typical().1.stats);
+        let experiment = self.at(batch);
+        let peak_requested = experiment.tensor_bytes();
+        let could_fit = experiment.size.bound_bytes().is_none_or(|size| peak_requested <= size);
+        let trials = (STEP_BUDGET / experiment.program.steps().max(1)).clamp(1, MOST_TRIALS) | 1;
+        let outcomes = experiment.outcomes(if could_fit { trials } else { 1 })?;
+        let (judged, stats) = (experiment.judge(&outcomes)?, &outcomes.typical().1.stats);
         Ok(Batch {
             batch,
-            fits,
-            borderline: outcomes.is_borderline(),
-            peak_requested: match fits {
-                true => stats.requested_bytes.all.peak,
-                false => experiment.unbounded()?.stats.requested_bytes.all.peak,
+            fits: judged.fits,
+            borderline: judged.borderline,
+            verdict: if judged.verdict == Verdict::MaySurvive {
+                Verdict::Fails
+            } else {
+                judged.verdict
             },
-            peak_reserved: fits.then_some(stats.reserved_bytes.all.peak),
-            retries: fits.then_some(stats.num_alloc_retries),
+            is_close: judged.is_close,
+            peak_requested,
+            peak_reserved: judged.fits.then_some(stats.reserved_bytes.all.peak),
+            retries: judged.fits.then_some(stats.num_alloc_retries),
         })
     }
 }

@@ -59,7 +59,7 @@ impl<'a> Search<'a> {
         let stride = (largest / 100).max(1);
         let lesser = (1..=largest).rev().step_by(stride as usize).take(16);
         for batch in lesser {
-            if self.at(batch).map(|it| it.fits && !it.borderline)? {
+            if self.at(batch).map(|it| it.fits && !it.is_close)? {
                 batches.push(batch);
                 return Ok((batches, Some(batch)));
             }

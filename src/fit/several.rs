@@ -1,6 +1,6 @@
 //! Finds how each request grows with the batch, from recordings at several batches.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::Sample;
 use super::align::{Alignment, Side, align};
@@ -14,6 +14,8 @@ use crate::job::JobError;
 const LEAST_ALIKE: f64 = 0.8;
 /// In one model, weights, gradients and most activations keep their size or follow the batch exactly.
 const LEAST_EXACT: f64 = 0.2;
+/// In any real job, more than this share of the sizes that grow do so in proportion to the batch.
+const LEAST_PROPORTIONAL: f64 = 0.05;
 /// If more than this share of the inexactly fitted bytes is erratic, all of them are treated so.
 const MOST_ERRATIC: f64 = 0.1;
 /// A workspace is freed within this many entries of its request.
@@ -23,7 +25,7 @@ const NEGLIGIBLE: f64 = 0.02;
 
 /// The sample to scale: that of the largest batch, unless another runs on well beyond it.
 pub(super) fn template(samples: &[Sample<'_>]) -> usize {
-    let length = |sample: &Sample<'_>| sample.run.replay.program.entries.len();
+    let length = |sample: &Sample<'_>| sample.run.program().entries.len();
     let is_whole = |sample: &Sample<'_>| sample.run.fatal_oom.is_none();
     let has_whole = samples.iter().any(is_whole);
     let is_eligible = |sample: &Sample<'_>| is_whole(sample) || !has_whole;
@@ -61,10 +63,10 @@ pub(super) fn models(
         (erratic_share > NEGLIGIBLE, Caveat::SizesFollowData { share: erratic_share }),
         (unseen_share > NEGLIGIBLE, Caveat::UnmatchedRequests { share: unseen_share }),
     ]);
-    let is_estimate = !caveats.is_empty();
     if !found.iter().flatten().any(|(model, _)| model.grows() && model.is_proportional()) {
         caveats.push(Caveat::NothingProportional);
     }
+    let is_estimate = !caveats.is_empty();
     let known = Known::new(own, &found);
     let model_for = |(index, request): (usize, &Request)| {
         let model = found[index].map(|(model, _)| model);
@@ -93,12 +95,20 @@ fn check_one_program(own: Side<'_>, other: Side<'_>, found: &Alignment) -> Resul
     let pairs = own.requests.iter().zip(&found.partners);
     let pairs = pairs.filter_map(|(request, &at)| Some((request, &other.requests[at?])));
     let surplus: i128 =
-        pairs.map(|(a, b)| i128::from(a.size_bytes) - i128::from(b.size_bytes)).sum();
+        pairs.clone().map(|(a, b)| i128::from(a.size_bytes) - i128::from(b.size_bytes)).sum();
     if surplus == 0 {
         return refuse("ask for the same sizes, so nothing follows the batch".to_owned());
     }
     if (surplus > 0) != (own.batch > other.batch) {
         return refuse("are the wrong way round: the larger batch asks for less".to_owned());
+    }
+    let sizes = pairs.map(|(a, b)| [a.size_bytes, b.size_bytes]);
+    let sizes = sizes.map(|[a, b]| if own.batch < other.batch { [a, b] } else { [b, a] });
+    if let Some([first, second]) = other_batches([low, high], sizes) {
+        return refuse(format!(
+            "contradict those batches: their sizes grow as from batch {first} to {second}, and not \
+             as from {low} to {high}; check the batch that each was made at"
+        ));
     }
     if found.exact < LEAST_EXACT {
         return refuse(format!(
@@ -107,6 +117,28 @@ fn check_one_program(own: Side<'_>, other: Side<'_>, found: &Alignment) -> Resul
         ));
     }
     Ok(())
+}
+
+/// The batches that pairs of sizes show, if next to none follows the stated ones and most follow
+/// those. One of the two is taken to be right.
+fn other_batches([low, high]: [u64; 2], sizes: impl Iterator<Item = [u64; 2]>) -> Option<[u64; 2]> {
+    let (mut growing, mut votes) = (0, BTreeMap::<[u64; 2], usize>::new());
+    for [small, large] in sizes.filter(|&[small, large]| 0 < small && small < large) {
+        let scaled = |batch: u64, by: u64, over: u64| {
+            let product = u128::from(batch) * u128::from(by);
+            u64::try_from(product / u128::from(over))
+                .ok()
+                .filter(|_| product % u128::from(over) == 0)
+        };
+        let shown = scaled(low, large, small).map(|second| [low, second]);
+        let shown = shown.or(scaled(high, small, large).map(|first| [first, high]));
+        shown.into_iter().for_each(|batches| *votes.entry(batches).or_default() += 1);
+        growing += 1;
+    }
+    let share = |votes: usize| votes as f64 / f64::from(growing);
+    let is_confirmed = share(votes.remove(&[low, high]).unwrap_or(0)) > LEAST_PROPORTIONAL;
+    let (batches, most) = votes.into_iter().max_by_key(|&(_, votes)| votes)?;
+    (!is_confirmed && share(most) > 0.5).then_some(batches)
 }
 
 fn share_of(requests: &[Request], is_counted: impl Fn(usize) -> bool) -> f64 {
@@ -194,7 +226,7 @@ impl Known {
 /// Blocks from before the history have no order to align by, so they are matched by size.
 fn given_models(samples: &[Sample<'_>], template: usize, known: &Known) -> Vec<SizeModel> {
     let sizes = |sample: &Sample<'_>| -> Vec<u64> {
-        given_sizes(&mut sample.run.replay.program.clone()).map(|size| *size).collect()
+        given_sizes(&mut sample.run.program().clone()).map(|size| *size).collect()
     };
     let other = &samples[usize::from(template == 0)];
     let others: HashSet<_> = sizes(other).into_iter().collect();

@@ -6,10 +6,10 @@ use std::collections::{HashMap, HashSet};
 use vramsim_replay::Step;
 use vramsim_traces::Stage;
 
-use super::Sample;
 use super::requests::{Request, given_sizes, requests_of};
 use super::scaled_job::SizeModels;
 use super::size_model::{Point, SizeModel};
+use super::{Sample, sharding};
 use crate::job::Run;
 use crate::sites::CUBLAS_WORKSPACE_BYTES;
 
@@ -18,7 +18,7 @@ const SPARE_COPIES: usize = 2;
 
 /// The entries within each optimizer step.
 fn optimizer_steps(run: &Run<'_>) -> Vec<std::ops::Range<usize>> {
-    let (history, entries) = (run.snapshot.history(run.device), &run.replay.program.entries);
+    let (history, entries) = (run.snapshot.history(run.device), &run.program().entries);
     let time_of = |event: usize| history.get(event).map_or(u64::MAX, |event| event.time_us);
     let entry_at = |time_us| entries.partition_point(|entry| time_of(entry.event) < time_us);
     let marks = run.snapshot.annotations.iter();
@@ -39,7 +39,7 @@ fn optimizer_steps(run: &Run<'_>) -> Vec<std::ops::Range<usize>> {
 
 /// The first entry that shows the model at work.
 fn end_of_setup(run: &Run<'_>) -> Option<usize> {
-    run.replay.program.entries.iter().position(|entry| match entry.step {
+    run.program().entries.iter().position(|entry| match entry.step {
         Step::Allocate { size_bytes, stack, .. } => {
             CUBLAS_WORKSPACE_BYTES.contains(&size_bytes)
                 || run.snapshot.stacks.frames(stack).any(|frame| frame.name == "forward")
@@ -54,15 +54,17 @@ enum Role {
     Weight,
     /// A gradient, the optimizer's own memory, or a library's workspace.
     Fixed,
+    /// Whole weights or gradients that a sharded model holds for a while.
+    Gathered,
     Temporary,
 }
 
 fn roles(run: &Run<'_>, requests: &[Request]) -> Vec<Role> {
-    let (steps, length) = (optimizer_steps(run), run.replay.program.entries.len());
+    let (steps, length) = (optimizer_steps(run), run.program().entries.len());
     // A job that failed in its first step has freed nothing, so only blocks from before
     // its first forward pass can be taken for weights.
     let setup_end = end_of_setup(run).filter(|_| run.fatal_oom.is_some()).unwrap_or(length);
-    let role_of = |request: &Request| {
+    let role_of = |(request, is_gathered): (&Request, bool)| {
         let freed_at = request.freed_at.unwrap_or(length);
         let next = steps.partition_point(|step| step.end <= request.made_at);
         let reaches = |step: usize| steps.get(step).map(|step| freed_at >= step.end);
@@ -83,17 +85,17 @@ fn roles(run: &Run<'_>, requests: &[Request]) -> Vec<Role> {
             _ if is_workspace && (run.fatal_oom.is_none() || request.made_at == setup_end) => {
                 Role::Fixed
             }
+            _ if is_gathered => Role::Gathered,
             _ => Role::Temporary,
         }
     };
-    requests.iter().map(role_of).collect()
+    requests.iter().zip(sharding::buffers(run, requests)).map(role_of).collect()
 }
 
-/// For each size, the most temporary blocks that are held at once.
-fn most_at_once(requests: &[Request], roles: &[Role]) -> HashMap<u64, usize> {
-    let temporary = requests.iter().zip(roles).filter(|&(_, &role)| role == Role::Temporary);
+/// For each size, the most blocks of a role that are held at once.
+fn most_at_once(requests: &[Request], roles: &[Role], role: Role) -> HashMap<u64, usize> {
     let mut changes = Vec::new();
-    for (request, _) in temporary {
+    for (request, _) in requests.iter().zip(roles).filter(|&(_, &own)| own == role) {
         changes.push((request.made_at, request.size_bytes, 1));
         changes.extend(request.freed_at.map(|freed_at| (freed_at, request.size_bytes, -1)));
     }
@@ -109,7 +111,7 @@ fn most_at_once(requests: &[Request], roles: &[Role]) -> HashMap<u64, usize> {
 
 /// Whether each block from before the history is freed in its first half, as a step's blocks are.
 fn temporary_at_start(run: &Run<'_>) -> Vec<bool> {
-    let program = &run.replay.program;
+    let program = run.program();
     let early = program.entries[..program.entries.len() / 2].iter();
     let freed = early.filter_map(|entry| match entry.step {
         Step::Free { block, .. } => Some(block),
@@ -123,16 +125,17 @@ fn temporary_at_start(run: &Run<'_>) -> Vec<bool> {
 pub(super) fn models(sample: &Sample<'_>) -> SizeModels {
     let (requests, batch) = (requests_of(sample.run), sample.batch);
     let roles = roles(sample.run, &requests);
-    let given: Vec<_> = given_sizes(&mut sample.run.replay.program.clone()).map(|it| *it).collect();
+    let given: Vec<_> = given_sizes(&mut sample.run.program().clone()).map(|it| *it).collect();
     let made = requests.iter().zip(&roles).filter(|&(_, &role)| role == Role::Weight);
-    let mut weights = HashMap::<u64, usize>::new();
+    let mut weights = most_at_once(&requests, &roles, Role::Gathered);
     let temporary = temporary_at_start(sample.run);
     let is_temporary = |index: usize| temporary.get(index) == Some(&true);
     let kept = (0..given.len()).filter(|&index| !is_temporary(index)).map(|index| given[index]);
     for size_bytes in made.map(|(request, _)| request.size_bytes).chain(kept) {
         *weights.entry(size_bytes).or_default() += 1;
     }
-    let (at_once, steps) = (most_at_once(&requests, &roles), optimizer_steps(sample.run));
+    let (at_once, steps) =
+        (most_at_once(&requests, &roles, Role::Temporary), optimizer_steps(sample.run));
     let model_for = |(request, &role): (&Request, &Role)| {
         let size_bytes = request.size_bytes;
         let like = |size_bytes: u64| weights.get(&size_bytes).copied().unwrap_or(0);

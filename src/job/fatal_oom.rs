@@ -1,7 +1,5 @@
 //! Where a recording ends because a request failed.
 
-use std::collections::HashMap;
-
 use serde::Serialize;
 use vramsim_replay::{Program, Step};
 use vramsim_traces::Recording;
@@ -19,31 +17,20 @@ pub struct FatalOom {
 impl FatalOom {
     /// It reads the program and not the recording, since a question may have changed the sizes.
     pub(crate) fn find(program: &Program) -> Option<Self> {
-        let mut later_bytes = 0u64;
-        let index = program.entries.iter().rposition(|entry| {
-            let Step::Allocate { block, size_bytes, .. } = entry.step else { return false };
-            later_bytes = later_bytes.saturating_add(block.map_or(0, |_| size_bytes));
-            block.is_none()
-        });
-        let index = index.filter(|_| later_bytes < Recording::ERROR_HANDLER_BYTES)?;
-        let start = program.start.iter().flat_map(|segment| segment.layout.requested_sizes());
-        let mut live: HashMap<_, _> = start.collect();
-        live.extend(program.start_pending.iter().map(|&(slot, _)| (slot, 0)));
-        for entry in &program.entries[..index] {
-            match &entry.step {
-                Step::Allocate { block, size_bytes, .. } => {
-                    live.extend(block.zip(Some(*size_bytes)))
-                }
-                Step::Free { block, .. } => drop(live.remove(block)),
-                Step::Restore(layout) => live.extend(layout.requested_sizes()),
-                _ => {}
-            }
-        }
-        let failed = &program.entries[index];
-        let Step::Allocate { size_bytes, .. } = failed.step else { return None };
+        let (index, _) = failures(program).next().filter(|&(_, is_survived)| !is_survived)?;
         Some(Self {
-            event: failed.event,
-            needed: live.into_values().fold(size_bytes, u64::saturating_add),
+            event: program.entries[index].event,
+            needed: program.needed_bytes().nth(index)?,
         })
     }
+}
+
+/// The entry of each failed request, last first, and whether the job went on after it.
+pub(super) fn failures(program: &Program) -> impl Iterator<Item = (usize, bool)> {
+    let mut later_bytes = 0u64;
+    program.entries.iter().enumerate().rev().filter_map(move |(index, entry)| {
+        let Step::Allocate { block, size_bytes, .. } = entry.step else { return None };
+        later_bytes = later_bytes.saturating_add(block.map_or(0, |_| size_bytes));
+        block.is_none().then_some((index, later_bytes >= Recording::ERROR_HANDLER_BYTES))
+    })
 }

@@ -72,6 +72,11 @@ pub struct RecordedMetadata {
     pub limit: Option<u64>,
     /// Why the file was written: `exit`, `oom`, `sigterm` or `save`.
     pub written_at: Option<String>,
+    /// Whether `whatif` wrote the file.
+    pub simulated: bool,
+    /// Whether it did so from a recording that lacks part of its job.
+    #[serde(skip)]
+    pub(crate) is_simulated_from_part: bool,
     /// What was ignored, and why.
     #[serde(rename = "doubts", serialize_with = "as_text")]
     pub caveats: Vec<Caveat>,
@@ -125,7 +130,10 @@ impl RecordedMetadata {
             reader.invalid.push(key("total"));
         }
         let most_bytes = total.unwrap_or(MOST_BYTES);
+        let source = reader.text("simulated_from", |it| matches!(it, "whole" | "part"));
         let mut noted = Self {
+            simulated: source.is_some(),
+            is_simulated_from_part: source.as_deref() == Some("part"),
             rules: torch_version.as_deref().and_then(|text| text.parse().ok()),
             torch_version,
             rank: reader.number("rank", u32::MAX.into()).map(|rank| rank as u32),

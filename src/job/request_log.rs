@@ -40,6 +40,11 @@ impl RequestLog {
         Some(Self { failures: note(FAILURES)?, failed_bytes, held_bytes, fatal_oom })
     }
 
+    /// Whether the job went on after a failure.
+    pub fn has_survived(self) -> bool {
+        self.failures > self.fatal_oom.is_some().into()
+    }
+
     /// What went wrong under RMM, if anything did.
     pub fn failures_text(self) -> Option<String> {
         let (failed, held) = (Bytes(self.failed_bytes), Bytes(self.held_bytes));

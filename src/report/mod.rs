@@ -139,7 +139,7 @@ impl DevicePage {
         let (mut harmful, harmless): (Vec<_>, Vec<_>) =
             failures.partition(|(.., oom)| oom.is_some_and(|oom| !oom.workspace_search));
         let earlier = harmful.split_off(harmful.len().min(1));
-        let peak = if device.events == 0 { "At the dump" } else { "Peak of reserved memory" };
+        let peak = if !device.has_history { "At the dump" } else { "Peak of reserved memory" };
         let moments = (harmful.into_iter().chain([(peak.to_owned(), &device.peak, None)]))
             .chain(
                 device

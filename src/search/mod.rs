@@ -1,12 +1,16 @@
 //! Finds the settings that suit a job best, by running its requests under each.
 
+mod candidate;
 mod rank;
 mod space;
 mod table;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use rank::Score;
+pub use candidate::Candidate;
+pub use rank::Effect;
+pub(crate) use rank::NOTABLE;
+use rank::{Baseline, Score};
 use rayon::prelude::*;
 use serde::Serialize;
 use space::Choice;
@@ -14,13 +18,15 @@ pub(crate) use table::write_table;
 
 use crate::Question;
 use crate::caveat::{self, Caveat};
-use crate::experiment::{Experiment, Verdict};
-use crate::job::{AllocatorKind, FatalOom, JobError, Place, Run, Size, check_runs};
+use crate::experiment::Experiment;
+use crate::job::{AllocatorKind, FatalOom, Gap, JobError, Place, Run, Size, check_runs};
 
 /// How many of the best single settings are tried in pairs.
 const PAIRED: usize = 3;
 /// About how many trials it takes to find one candidate's smallest size.
 const TRIALS_PER_SEARCH: usize = 8;
+/// In a longer job, only the candidates that the advice quotes get all of their trials.
+const MOST_FULLY_TRIED_STEPS: usize = 40_000;
 
 /// How the candidates do on one device.
 #[derive(Clone, Debug, Serialize)]
@@ -53,38 +59,21 @@ pub struct DeviceReport {
     pub(crate) most_size_bytes: Option<u64>,
     #[serde(skip)]
     pub(crate) allocator: AllocatorKind,
-}
-
-/// One settings string on one device. Sizes are in bytes.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Candidate {
-    /// The string.
-    pub conf: String,
-    /// Whether no request fails, in most of the trials.
-    pub fits: bool,
-    /// Whether the trials disagree about that.
-    pub borderline: bool,
-    /// Both of those in one word, allowing for failures that the job may survive.
-    pub verdict: Verdict,
-    /// The peak of reserved memory at the size that was tried.
-    pub peak_reserved: u64,
-    /// The smallest size at which it fits, flushing its cache as often as it must.
-    pub min_capacity: u64,
-    /// The calls that take memory from the driver or give it back.
-    pub driver_calls: u64,
-    /// An estimate of the time in them.
-    pub driver_time_us: u64,
-    /// How often the cache is flushed for a request. Each flush waits for the GPU.
-    pub retries: u64,
-    /// Whether the figures are an estimate, as under `cudaMallocAsync`.
-    pub estimate: bool,
+    #[serde(skip)]
+    pub(crate) gaps: Vec<Gap>,
+    /// The effect of each candidate.
+    #[serde(skip)]
+    pub(crate) effects: Vec<Effect>,
+    #[serde(skip)]
+    severity: (bool, bool),
 }
 
 /// A choice, and how it does on each run.
+#[derive(Clone)]
 struct Tried {
     choice: Choice,
     results: Vec<Candidate>,
+    has_all_trials: bool,
 }
 
 struct Search<'a> {
@@ -92,10 +81,43 @@ struct Search<'a> {
     question: &'a Question,
     /// How many choices the budget allows.
     most_choices: usize,
-    /// How many trials each choice gets.
-    trials: usize,
+    /// Whether each choice gets all of its trials at once.
+    is_short: bool,
+    /// How the recorded settings do, whether or not they are allowed.
+    recorded: Tried,
+    fresh_peak_bytes: u64,
     done: AtomicUsize,
     progress: &'a (dyn Fn(usize, usize) + Sync),
+}
+
+fn experiment<'a>(
+    run: &'a Run<'a>,
+    conf: &str,
+    question: &Question,
+) -> Result<Experiment<'a>, JobError> {
+    let size = question.size.unwrap_or(run.size).under(&run.settings);
+    Experiment::new(run, Some(conf).filter(|&conf| conf != run.conf), size)
+}
+
+impl Tried {
+    /// Tries a choice on every run, going on from its `earlier` results if it has any.
+    fn new(
+        runs: &[Run<'_>],
+        question: &Question,
+        choice: Choice,
+        has_all_trials: bool,
+        earlier: &[Candidate],
+    ) -> Result<Self, JobError> {
+        let results = runs.par_iter().enumerate().map(|(index, run)| {
+            let experiment = experiment(run, &choice.conf_for(run), question)?;
+            Candidate::new(&experiment, has_all_trials, earlier.get(index).map(|it| it.least_bytes))
+        });
+        Ok(Self { results: results.collect::<Result<_, _>>()?, choice, has_all_trials })
+    }
+
+    fn score(&self) -> Score {
+        Score::of(&self.results, self.choice.keys().len())
+    }
 }
 
 impl<'a> Search<'a> {
@@ -103,41 +125,43 @@ impl<'a> Search<'a> {
         runs: &'a [Run<'a>],
         question: &'a Question,
         progress: &'a (dyn Fn(usize, usize) + Sync),
-    ) -> Self {
+    ) -> Result<Self, JobError> {
         let budget_steps = if question.is_quick { 40_000_000 } else { 200_000_000 };
-        let steps: usize = runs.iter().map(|run| run.replay.program.entries.len()).sum();
-        let searches = budget_steps / (TRIALS_PER_SEARCH * steps.max(1));
-        let most_choices = searches.clamp(4, 26);
-        let trials = (searches / most_choices).clamp(1, 5).saturating_sub(1) | 1;
-        Self { runs, question, most_choices, trials, done: AtomicUsize::new(0), progress }
-    }
-
-    fn size_for(&self, run: &Run<'_>) -> Size {
-        self.question.size.unwrap_or(run.size).under(&run.settings)
-    }
-
-    fn candidate(&self, run: &Run<'_>, conf: String) -> Result<Candidate, JobError> {
-        let changed = Some(conf.as_str()).filter(|&conf| conf != run.conf);
-        let experiment = Experiment::new(run, changed, self.size_for(run))?;
-        let outcomes = experiment.outcomes(2 * self.trials - 1)?;
-        let (_, typical) = outcomes.typical();
-        let least_bytes =
-            experiment.least_size_bytes(self.trials, if self.trials > 1 { 0.003 } else { 0.01 })?;
-        // Fitting is not monotonic, so bisection can end above a size that has just been seen to fit.
-        let known_bytes =
-            experiment.size.bound_bytes().filter(|_| outcomes.fitting() == outcomes.count());
-        Ok(Candidate {
-            conf,
-            fits: outcomes.fits(),
-            borderline: outcomes.is_borderline(),
-            verdict: experiment.verdict(&outcomes),
-            peak_reserved: typical.stats.reserved_bytes.all.peak,
-            min_capacity: least_bytes.min(known_bytes.unwrap_or(u64::MAX)),
-            driver_calls: typical.driver_calls,
-            driver_time_us: typical.driver_time_us,
-            retries: typical.stats.num_alloc_retries,
-            estimate: experiment.is_estimate(),
+        let steps: usize = runs.iter().map(|run| run.program().steps()).sum();
+        let as_recorded = runs.par_iter().map(|run| {
+            let experiment = experiment(run, &Choice::recorded_in(run).conf_for(run), question)?;
+            let candidate = Candidate::new(&experiment, true, None)?;
+            let fresh_peak_bytes = match run.gaps.contains(&Gap::Start) {
+                true => experiment.peak_without_earlier_cache()?,
+                false => candidate.peak_reserved,
+            };
+            Ok((candidate, fresh_peak_bytes))
+        });
+        let (results, fresh_peaks): (_, Vec<_>) = as_recorded.collect::<Result<_, JobError>>()?;
+        Ok(Self {
+            runs,
+            question,
+            most_choices: (budget_steps / (TRIALS_PER_SEARCH * steps.max(1))).clamp(4, 26),
+            is_short: steps <= MOST_FULLY_TRIED_STEPS,
+            recorded: Tried {
+                choice: Choice::recorded_in(&runs[0]),
+                results,
+                has_all_trials: true,
+            },
+            fresh_peak_bytes: fresh_peaks.into_iter().fold(1, u64::max),
+            done: AtomicUsize::new(0),
+            progress,
         })
+    }
+
+    fn is_recorded(&self, choice: &Choice) -> bool {
+        self.runs.iter().all(|run| Choice::recorded_in(run) == *choice)
+    }
+
+    fn rate(&self, tried: &Tried) -> (Effect, Score) {
+        let (score, fresh_peak_bytes) = (tried.score(), self.fresh_peak_bytes);
+        let effect = score.effect(&Baseline { score: self.recorded.score(), fresh_peak_bytes });
+        (if self.is_recorded(&tried.choice) { Effect::Recorded } else { effect }, score)
     }
 
     /// Tries the choices that are new and allowed, as far as the budget goes, and sorts them in.
@@ -161,19 +185,33 @@ impl<'a> Search<'a> {
             }
         }
         let results = fresh.into_par_iter().map(|choice| {
-            let results = self.runs.par_iter().map(|run| self.candidate(run, choice.conf_for(run)));
-            let results = results.collect::<Result<_, _>>()?;
+            let tried = match self.is_recorded(&choice) {
+                true => Ok(self.recorded.clone()),
+                false => Tried::new(self.runs, self.question, choice, self.is_short, &[]),
+            };
             (self.progress)(self.done.fetch_add(1, Relaxed) + 1, self.most_choices);
-            Ok(Tried { choice, results })
+            tried
         });
         tried.extend(results.collect::<Result<Vec<_>, JobError>>()?);
-        rank::sort(tried, |tried| Score::of(&tried.results, tried.choice.keys().len()));
+        rank::sort(tried, |tried| self.rate(tried));
+        Ok(())
+    }
+
+    /// Gives the best choice all of its trials, until one is still the best after that.
+    fn confirm(&self, tried: &mut [Tried]) -> Result<(), JobError> {
+        while let Some(best) = tried.first_mut().filter(|best| !best.has_all_trials) {
+            *best = Tried::new(self.runs, self.question, best.choice.clone(), true, &best.results)?;
+            rank::sort(tried, |tried| self.rate(tried));
+        }
         Ok(())
     }
 
     /// Single settings first, and then the best of them together.
     fn run(&self) -> Result<Vec<Tried>, JobError> {
-        let has_limit = self.runs.iter().all(|run| self.size_for(run).limit.is_some());
+        let has_limit = self
+            .runs
+            .iter()
+            .all(|run| self.question.size.unwrap_or(run.size).under(&run.settings).limit.is_some());
         let noted = self.runs.iter().map(|run| run.noted.rules).min().flatten();
         let mut first = vec![Choice::recorded_in(&self.runs[0]), Choice::default()];
         first.extend(space::of_compact());
@@ -195,7 +233,8 @@ impl<'a> Search<'a> {
         together.extend(
             [16, 4].map(|n| expandable.and(&Choice::of(&format!("roundup_power2_divisions:{n}")))),
         );
-        self.extend(&mut tried, together, self.most_choices).map(|()| tried)
+        self.extend(&mut tried, together, self.most_choices)?;
+        self.confirm(&mut tried).map(|()| tried)
     }
 }
 
@@ -207,42 +246,40 @@ pub(crate) fn search(
     progress: impl Fn(usize, usize) + Sync,
 ) -> Result<Vec<DeviceReport>, JobError> {
     check_runs(runs)?;
-    let search = Search::new(runs, question, &progress);
+    let search = Search::new(runs, question, &progress)?;
     let tried = search.run()?;
-    let devices = runs.iter().enumerate().map(|(index, run)| {
-        let candidates = tried.iter().map(|tried| tried.results[index].clone()).collect();
-        DeviceReport::new(&search, run, candidates)
-    });
+    let devices = (0..runs.len()).into_par_iter().map(|it| DeviceReport::new(&search, it, &tried));
     let mut devices = devices.collect::<Result<Vec<_>, _>>()?;
-    devices.sort_by_key(|it| (it.best().fits, std::cmp::Reverse(it.best().min_capacity)));
+    devices.sort_by_key(|device| {
+        let (best, recorded) = (device.best(), &device.recorded);
+        let shortfalls = [best, recorded].map(|it| (!it.fits).then_some(it.min_capacity));
+        std::cmp::Reverse((device.severity, shortfalls, recorded.peak_reserved))
+    });
     Ok(devices)
 }
 
 impl DeviceReport {
-    fn new(
-        search: &Search<'_>,
-        run: &Run<'_>,
-        candidates: Vec<Candidate>,
-    ) -> Result<Self, JobError> {
-        let own = Choice::recorded_in(run).conf_for(run);
-        let recorded = candidates.iter().find(|candidate| candidate.conf == own).cloned();
-        let experiment = Experiment::new(run, None, search.size_for(run))?;
+    fn new(search: &Search<'_>, index: usize, tried: &[Tried]) -> Result<Self, JobError> {
+        let (run, question) = (&search.runs[index], search.question);
         let offers_compact =
-            !search.question.rules_out_expandable && run.allocator == AllocatorKind::Pytorch;
-        let compact = offers_compact.then(|| search.candidate(run, space::COMPACT.to_owned()));
-        let fits = candidates.first().is_some_and(|best| best.fits);
+            !question.rules_out_expandable && run.allocator == AllocatorKind::Pytorch;
+        let compact = || Candidate::new(&experiment(run, space::COMPACT, question)?, true, None);
+        let experiment = experiment(run, &run.conf, question)?;
         Ok(Self {
             place: run.place.clone(),
             size: experiment.size,
             recording_cut_short: run.fatal_oom.is_some(),
             fatal_oom: run.fatal_oom,
-            peak_requested: experiment.unbounded()?.stats.requested_bytes.all.peak,
-            recorded: recorded.map_or_else(|| search.candidate(run, run.conf.clone()), Ok)?,
-            candidates,
-            compact: compact.transpose()?,
-            caveats: experiment.caveats(fits),
+            peak_requested: experiment.tensor_bytes(),
+            recorded: search.recorded.results[index].clone(),
+            candidates: tried.iter().map(|tried| tried.results[index].clone()).collect(),
+            effects: tried.iter().map(|tried| search.rate(tried).0).collect(),
+            compact: offers_compact.then(compact).transpose()?,
+            caveats: experiment.caveats(),
             allocator: run.allocator,
             most_size_bytes: experiment.most_size_bytes(),
+            gaps: run.gaps.clone(),
+            severity: run.severity(),
         })
     }
 

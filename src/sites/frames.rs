@@ -44,10 +44,8 @@ struct Call<'a> {
 impl<'a> Call<'a> {
     /// `None` for a C++ frame.
     fn python(frame: Frame<'a>) -> Option<Self> {
-        let file = frame.filename;
-        let is_python = [".py", ".pyx", ".ipynb", ">"].iter().any(|end| file.ends_with(end))
-            || file.starts_with("<eval_with_key>");
-        let (owner, path) = is_python.then(|| classify(&file.replace('\\', "/"), frame.name))?;
+        let classified = || classify(&frame.filename.replace('\\', "/"), frame.name);
+        let (owner, path) = is_python(&frame).then(classified)?;
         Some(Self { frame, path, owner })
     }
 
@@ -59,6 +57,11 @@ impl<'a> Call<'a> {
     fn line(&self) -> Line {
         Line::new(&self.path, self.frame.line, self.frame.name)
     }
+}
+
+pub(crate) fn is_python(frame: &Frame<'_>) -> bool {
+    [".py", ".pyx", ".ipynb", ">"].iter().any(|end| frame.filename.ends_with(end))
+        || frame.filename.starts_with("<eval_with_key>")
 }
 
 fn classify(path: &str, function: &str) -> (Owner, String) {

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::fmt;
 
 use derive_more::Display;
+pub(crate) use frames::is_python;
 pub(crate) use labels::Labels;
 use serde::Serialize;
 use vramsim_core::{Action, DeviceId, Tag};

@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::Question;
 use crate::advice::{self, Advice};
 use crate::caveat::Caveat;
-use crate::job::{JobError, Remark, Run, remarks};
+use crate::job::{JobError, Remark, Run, remarks, remarks_by_device};
 pub use crate::search::{Candidate, DeviceReport};
 
 /// The answer of `vramsim tune`.
@@ -18,6 +18,10 @@ pub struct Report {
     pub conf: String,
     /// Whether the job fits under them, on every device.
     pub fits: bool,
+    /// Whether the real job may do the opposite, on any device.
+    pub borderline: bool,
+    /// Whether any device's recording ends in an OOM.
+    pub recording_cut_short: bool,
     /// The line that sets them.
     pub command: String,
     /// What to do, best first.
@@ -37,12 +41,14 @@ impl Report {
     ) -> Result<Self, JobError> {
         let devices = crate::search::search(runs, question, progress)?;
         let conf = devices[0].best().conf.clone();
-        let caveats = devices.iter().flat_map(|it| remarks(it.caveats.clone(), Some(&it.place)));
+        let caveats = remarks_by_device(devices.iter().map(|it| (&it.place, &it.caveats[..])));
         Ok(Self {
             fits: devices.iter().all(|device| device.best().fits),
+            borderline: devices.iter().any(|device| device.best().borderline),
+            recording_cut_short: devices.iter().any(|device| device.recording_cut_short),
             command: question.shell.command_for(runs[0].allocator, &conf),
-            advice: remarks(advice::recommend(Some((&devices, &devices[0])), None), None),
-            caveats: caveats.collect(),
+            advice: remarks(advice::recommend(&devices, None), None),
+            caveats,
             conf,
             devices,
         })

@@ -11,6 +11,14 @@ const LISTED: usize = 8;
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Some((worst, others)) = self.devices.split_first() else { return Ok(()) };
+        if let Some(gap) = self.devices.iter().flat_map(|device| &device.gaps).next() {
+            paragraph(
+                f,
+                ["", ""],
+                format!("The recording cannot tell what the whole job needs: {gap}."),
+            )?;
+            writeln!(f)?;
+        }
         for advice in &self.advice {
             paragraph(f, ["", ""], advice)?;
             if advice.value.changes_settings() {

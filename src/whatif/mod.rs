@@ -11,17 +11,13 @@ use vramsim_traces::Snapshot;
 use crate::Question;
 use crate::advice::{self, Advice};
 use crate::caveat::{self, Caveat};
-use crate::experiment::{DRIVER_POOL_ERROR, Experiment};
+use crate::experiment::{DRIVER_POOL_ERROR, Edited, Experiment};
 pub use crate::experiment::{Edit, ParseEditError, Verdict};
 use crate::job::{
-    FatalOom, JobError, Place, Remark, RequestLog, Run, Size, check_runs, refuse, remarks,
+    FatalOom, Gap, JobError, Place, Remark, RequestLog, Run, Size, check_runs, refuse, remarks,
+    remarks_by_device,
 };
 use crate::text::Mebibytes;
-
-/// The most trials, each with its own driver addresses and stream timing.
-const MOST_TRIALS: usize = 25;
-/// Long recordings get fewer, so that all of them take about this many steps.
-const STEP_BUDGET: usize = 8_000_000;
 
 /// The answer of `vramsim whatif`.
 #[derive(Clone, Debug, Serialize)]
@@ -48,7 +44,7 @@ pub struct DeviceReport {
     pub size: Size,
     /// Whether no request fails, in most of the trials.
     pub fits: bool,
-    /// Whether the trials disagree about that.
+    /// Whether the real job may do the opposite: it is close, or the recording lacks some of it.
     pub borderline: bool,
     /// Both of those in one word, allowing for failures that the job may survive.
     pub verdict: Verdict,
@@ -88,43 +84,62 @@ pub struct DeviceReport {
     pub caveats: Vec<Caveat>,
     #[serde(skip)]
     advice: Option<Advice>,
+    #[serde(skip)]
+    gaps: Vec<Gap>,
+    #[serde(skip)]
+    severity: (bool, bool),
 }
 
 /// The experiment that a question describes, and how many blocks each edit changed.
 fn set_up<'a>(
     run: &'a Run<'a>,
     question: &Question,
-) -> Result<(Experiment<'a>, Vec<usize>), JobError> {
+) -> Result<(Experiment<'a>, Vec<Edited>), JobError> {
     let size = question.size.unwrap_or(run.size);
     let mut experiment = Experiment::new(run, question.conf.as_deref(), size)?;
     let has_fraction = experiment.settings.memory_fraction().is_some_and(|share| share < 1.0);
     if question.conf.is_some() && has_fraction && size.bound_bytes().is_none() {
         return refuse("a memory fraction needs the card's size; give --gpu or --capacity");
     }
-    experiment.is_edited = !question.edits.is_empty();
-    let apply = |edit: &Edit| edit.apply(&run.snapshot.stacks, experiment.program.to_mut());
-    let edited_blocks = question.edits.iter().map(apply).collect();
-    Ok((experiment, edited_blocks))
+    let apply = |edit: &Edit| edit.apply(&run.snapshot.stacks, run.program(), experiment.edit());
+    let edited = question.edits.iter().map(apply).collect();
+    Ok((experiment, edited))
+}
+
+/// What the edits changed by a guess, and what they left that may have been meant.
+fn edit_caveats(experiment: &Experiment<'_>, edits: &[Edit], edited: &[Edited]) -> Vec<Caveat> {
+    let (stacks, recorded) = (&experiment.run.snapshot.stacks, experiment.run.program());
+    let changed = edited.iter().map(|it| it.gradients).sum();
+    let unchanged = edited.iter().map(|it| it.unchanged).sum();
+    let guessed =
+        (changed + unchanged > 0).then_some(Caveat::BackwardBlocks { changed, unchanged });
+    let inputs = edits.iter().filter_map(|edit| edit.of_input(stacks, recorded, edits));
+    let unedited = inputs.filter_map(|input| {
+        let mut both = experiment.clone();
+        input.apply(stacks, recorded, both.edit());
+        let (Edit { site, factor }, tensors) = (input, Mebibytes(both.tensor_bytes()));
+        (tensors.0 != experiment.tensor_bytes()).then_some(Caveat::InputUnchanged {
+            site,
+            factor,
+            tensors,
+        })
+    });
+    guessed.into_iter().chain(unedited).collect()
 }
 
 /// The typical trial of each run, as a snapshot that PyTorch's viewer and vramsim read.
 pub fn simulated_snapshot(runs: &[Run<'_>], question: &Question) -> Result<Snapshot, JobError> {
     let first = runs.first().ok_or(JobError::NoHistory)?;
-    if runs.iter().any(|run| run.place.rank != first.place.rank) {
+    if runs.iter().any(|run| run.place.file != first.place.file) {
         return refuse("a snapshot holds one rank; name one file");
     }
     let conf = question.conf.as_ref().unwrap_or(&first.conf);
-    let mut snapshot = simulated::empty_like(first.snapshot, conf);
+    let mut snapshot = simulated::empty_like(runs, conf);
     for run in runs {
         let (experiment, _) = set_up(run, question)?;
-        let (seed, _) = experiment.outcomes(trials_for(run))?.typical();
-        simulated::add_trial(&mut snapshot, &experiment, seed)?;
+        simulated::add_typical_trial(&mut snapshot, &experiment)?;
     }
     Ok(snapshot)
-}
-
-fn trials_for(run: &Run<'_>) -> usize {
-    (STEP_BUDGET / run.replay.program.entries.len().max(1)).clamp(3, MOST_TRIALS) | 1
 }
 
 impl Report {
@@ -142,11 +157,12 @@ impl Report {
             }
         }
         devices.sort_by_key(|device| {
-            (device.fits, std::cmp::Reverse((device.min_capacity, device.peak_reserved_range[1])))
+            let size = (device.min_capacity, device.stat("reserved_bytes.all.peak"));
+            (device.fits, std::cmp::Reverse((device.severity, device.borderline, size)))
         });
         let advice = devices.iter().flat_map(|it| remarks(it.advice.clone(), Some(&it.place)));
-        let caveats = devices.iter().flat_map(|it| remarks(it.caveats.clone(), Some(&it.place)));
-        Ok(Self { advice: advice.collect(), caveats: caveats.collect(), devices })
+        let caveats = remarks_by_device(devices.iter().map(|it| (&it.place, &it.caveats[..])));
+        Ok(Self { advice: advice.collect(), caveats, devices })
     }
 
     /// Whether the job fits on every device.
@@ -157,30 +173,34 @@ impl Report {
 
 impl DeviceReport {
     fn new(run: &Run<'_>, question: &Question) -> Result<Self, JobError> {
-        let (experiment, edited_blocks) = set_up(run, question)?;
-        let outcomes = experiment.outcomes(trials_for(run))?;
-        let ((_, typical), fits) = (outcomes.typical(), outcomes.fits());
-        let (verdict, estimate) = (experiment.verdict(&outcomes), experiment.is_estimate());
-        let [low, high] = outcomes.peak_range();
+        let (experiment, edited) = set_up(run, question)?;
+        let outcomes = experiment.outcomes(experiment.full_trials())?;
+        let ((_, typical), judged) = (outcomes.typical(), experiment.judge(&outcomes)?);
+        let (fits, verdict, estimate) = (judged.fits, judged.verdict, experiment.is_estimate());
+        let [low, mut high] = outcomes.peak_range();
+        if run.has_workspace_searches() {
+            high = high.max(experiment.peak_with_whole_offers()?);
+        }
         let error = if estimate { DRIVER_POOL_ERROR } else { 0.0 };
         let range = [(low as f64 * (1.0 - error)) as u64, (high as f64 * (1.0 + error)) as u64];
-        let peak_requested = match fits {
-            true => typical.stats.requested_bytes.all.peak,
-            false => experiment.unbounded()?.stats.requested_bytes.all.peak,
-        };
+        let peak_requested = experiment.tensor_bytes();
         let least = experiment.size.bound_bytes().unwrap_or(u64::MAX);
         let most = experiment.most_size_bytes().unwrap_or(least);
-        let mut caveats = experiment.caveats(fits);
+        let mut caveats = experiment.caveats();
         if !fits && least < peak_requested && peak_requested <= most {
             caveats.push(Caveat::SizeMayBeLarger { most: Mebibytes(most >> 20 << 20) });
         }
-        let least_trials = trials_for(run).min(5);
+        caveats.extend(edit_caveats(&experiment, &question.edits, &edited));
+        let needs_settings = !edited.is_empty() && (!fits || judged.is_close);
+        let expandable_fits =
+            needs_settings.then(|| experiment.fits_with_expandable()).transpose()?;
+        let need = || experiment.need_bytes(experiment.least_size_bytes()?, &outcomes);
         Ok(Self {
             place: run.place.clone(),
             conf: experiment.conf.clone(),
             size: experiment.size,
             fits,
-            borderline: outcomes.is_borderline(),
+            borderline: judged.borderline,
             recording_cut_short: run.fatal_oom.is_some(),
             verdict,
             fatal_oom: experiment.fatal_oom(),
@@ -192,15 +212,15 @@ impl DeviceReport {
             trials: outcomes.count(),
             fitting_trials: outcomes.fitting(),
             first_failure: typical.first_failure,
-            min_capacity: (!fits)
-                .then(|| experiment.least_size_bytes(least_trials, 0.002))
-                .transpose()?,
+            min_capacity: (!fits).then(need).transpose()?,
             driver_calls: typical.driver_calls,
             driver_time_us: typical.driver_time_us,
             estimate,
-            edited_blocks,
+            edited_blocks: edited.iter().map(|it| it.blocks).collect(),
+            gaps: run.gaps.clone(),
+            severity: run.severity(),
             caveats,
-            advice: advice::for_prediction(verdict, peak_requested, [least, most]),
+            advice: advice::for_prediction(verdict, peak_requested, [least, most], expandable_fits),
         })
     }
 }

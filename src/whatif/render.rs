@@ -3,8 +3,12 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{DeviceReport, Report, Verdict};
-use crate::job::SizeSource;
-use crate::text::{Mebibytes, counted, duration, grouped, paragraphs, row, table, write_sections};
+use crate::caveat::Caveat;
+use crate::job::{Gap, SizeSource};
+use crate::text::{
+    Mebibytes, counted, duration, grouped, or_empty, paragraph, paragraphs, row, table,
+    write_sections,
+};
 
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -42,7 +46,7 @@ impl Display for DeviceReport {
 }
 
 impl DeviceReport {
-    fn stat(&self, key: &str) -> u64 {
+    pub(super) fn stat(&self, key: &str) -> u64 {
         self.memory_stats.get(key).map_or(0, |value| value.unsigned_abs())
     }
 
@@ -52,6 +56,9 @@ impl DeviceReport {
         match self.estimate {
             _ if low == high => peak.to_string(),
             true => format!("{peak} ({low} to {high}, an estimate)"),
+            false if self.caveats.contains(&Caveat::WorkspaceFollowsOffer) => {
+                format!("{peak} ({low} to {high}, with the workspaces that cuDNN may try)")
+            }
             false => {
                 format!("{peak} ({low} to {high}, over {} placements and timings)", self.trials)
             }
@@ -63,7 +70,7 @@ impl DeviceReport {
         let size = self.size.bound_bytes().map(Mebibytes);
         // The peak comes first if the user gave no size and the job had room.
         if size.is_none()
-            || self.size.source == SizeSource::Noted && self.fits && self.fatal_oom.is_none()
+            || self.size.source == SizeSource::Noted && self.fits && self.gaps.is_empty()
         {
             let change = peak.0 as f64 / self.recorded_peak_reserved.max(1) as f64 - 1.0;
             let baseline =
@@ -72,31 +79,59 @@ impl DeviceReport {
                 percent if percent.abs() < 0.05 => format!("as in {baseline}"),
                 percent => format!("{percent:+.1}% against {baseline}"),
             };
-            writeln!(f, "It would reserve {peak} at its peak, {against}.")?;
+            let doubt = self
+                .gaps
+                .first()
+                .map(|gap| format!(", but the recording cannot tell the whole job's peak: {gap}"));
+            let doubt = doubt.unwrap_or_default();
+            paragraph(
+                f,
+                ["", ""],
+                format!("It would reserve {peak} at its peak, {against}{doubt}."),
+            )?;
         }
         let Some(size) = size else {
             return writeln!(f, "To see whether it fits a card, add --gpu, --capacity or --limit.");
         };
+        paragraph(f, ["", ""], self.verdict_in(size))?;
+        let least =
+            self.min_capacity.filter(|_| self.verdict != Verdict::MaySurvive).map(Mebibytes);
+        least.map_or(Ok(()), |least| writeln!(f, "With these settings it needs about {least}."))
+    }
+
+    fn verdict_in(&self, size: Mebibytes) -> String {
         let verb = match (self.fits, self.fatal_oom) {
             (true, Some(_)) => "gets past the recorded OOM",
             (true, None) => "fits",
             (false, _) => "does not fit",
         };
+        let gap = or_empty(&Gap::before_end(&self.gaps));
+        let trials = (1..self.trials).contains(&self.fitting_trials).then(|| {
+            format!("{} of {} placements and timings fit", self.fitting_trials, self.trials)
+        });
         match self.verdict {
-            Verdict::MaySurvive => {
-                return writeln!(
-                    f,
-                    "Not every request fits in {size}, but the job may survive that."
-                );
+            Verdict::Fits | Verdict::Fails => format!("It {verb} in {size}."),
+            Verdict::FitsSoFar => {
+                format!("It {verb} in {size}, but the recording cannot tell whether the rest fits.")
             }
-            Verdict::Fits | Verdict::Fails => writeln!(f, "It {verb} in {size}.")?,
-            Verdict::ProbablyFits | Verdict::ProbablyFails => writeln!(
-                f,
-                "It probably {verb} in {size}, but it is borderline: {} of {} placements and timings fit.",
-                self.fitting_trials, self.trials
-            )?,
+            Verdict::MayFit => format!(
+                "The recording cannot tell whether {size} is enough: {gap}. For the recorded part, {}.",
+                trials.unwrap_or_else(|| "no request fails".to_owned())
+            ),
+            Verdict::MaySurvive => {
+                format!("Not every request fits in {size}, but the job may survive that.")
+            }
+            Verdict::ProbablyFits | Verdict::ProbablyFails => match trials {
+                Some(trials) => {
+                    format!("It probably {verb} in {size}, but it is borderline: {trials}.")
+                }
+                None if self.fits || gap.is_empty() => format!(
+                    "It probably {verb} in {size}, but it is borderline: the estimate is too rough to tell."
+                ),
+                None => {
+                    format!("It probably {verb} in {size}, but the recording cannot tell: {gap}.")
+                }
+            },
         }
-        let least = self.min_capacity.map(Mebibytes);
-        least.map_or(Ok(()), |least| writeln!(f, "With these settings it needs about {least}."))
     }
 }

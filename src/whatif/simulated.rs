@@ -3,27 +3,46 @@
 use vramsim_core::{Result, SegmentInfo};
 use vramsim_traces::{EventDetails, Note, RecordedSettings, Snapshot, TraceEvent};
 
-use crate::experiment::Experiment;
+use crate::experiment::{Experiment, Verdict};
+use crate::job::{Gap, Run};
 
-/// A snapshot with the recording's stacks and annotations, and no devices yet.
-pub(super) fn empty_like(recorded: &Snapshot, conf: &str) -> Snapshot {
+/// The note that marks a snapshot as simulated.
+const SOURCE: &str = "simulated_from";
+
+/// A snapshot with the stacks and annotations of one rank's runs, and no devices yet.
+pub(super) fn empty_like(runs: &[Run<'_>], conf: &str) -> Snapshot {
     let (mut snapshot, mut settings) = (Snapshot::default(), RecordedSettings::default());
     conf.clone_into(&mut settings.raw_conf);
     snapshot.settings = Some(settings);
-    snapshot.stacks = recorded.stacks.clone();
-    snapshot.annotations = recorded.annotations.clone();
+    snapshot.stacks = runs[0].snapshot.stacks.clone();
+    snapshot.annotations = runs[0].snapshot.annotations.clone();
     snapshot.notes.insert("format".to_owned(), Note::Integer(1));
-    snapshot.notes.insert("simulated_from".to_owned(), Note::Text("whole".into()));
+    snapshot.notes.insert(SOURCE.to_owned(), Note::Text("whole".into()));
+    let version = runs[0].noted.rules.map(|it| Note::Text(it.to_string().into()));
+    snapshot.notes.extend(version.map(|it| ("torch_version".to_owned(), it)));
     snapshot
 }
 
-pub(super) fn add_trial(
+pub(super) fn add_typical_trial(
     snapshot: &mut Snapshot,
     experiment: &Experiment<'_>,
-    seed: u64,
 ) -> Result<()> {
-    let (device, mut trial) = (experiment.run.device, experiment.trial(seed, experiment.size));
+    let outcomes = experiment.outcomes(experiment.full_trials())?;
+    let (device, size, (seed, _)) = (experiment.run.device, experiment.size, outcomes.typical());
+    let mut trial = experiment.trial(seed, size);
     trial.keeps_history = true;
+    // The job would end there, unless its recording shows otherwise.
+    trial.stops_at_failure = experiment.judge(&outcomes)?.verdict != Verdict::MaySurvive;
+    let is_replaced = |gap: &Gap| *gap == Gap::End && !outcomes.fits();
+    if !experiment.run.gaps.iter().all(is_replaced) {
+        snapshot.notes.insert(SOURCE.to_owned(), Note::Text("part".into()));
+    }
+    let total = size.card.map(|card| card.total).or(size.capacity);
+    for (name, bytes) in [("total", total), ("capacity", size.capacity), ("limit", size.limit)] {
+        snapshot
+            .notes
+            .extend(bytes.map(|it| (format!("device.{device}.{name}"), Note::Integer(it))));
+    }
     let (result, recorded) =
         (trial.run(&experiment.program)?, experiment.run.snapshot.history(device));
     let history = result.history.iter().map(|&(near, event)| {

@@ -9,7 +9,7 @@ fn advice_and_caveats_carry_their_numbers_and_their_device() {
     let answer = ask(&["tune", &sample(LORA)]);
     assert_has!(answer["advice"][0], {
         "kind": "use-settings-to-fit", "conf": "expandable_segments:True",
-        "needs": 3227 * MIB, "recorded_needs": 3898 * MIB,
+        "needs": 3227 * MIB, "recorded_needs": 3896 * MIB,
     });
     let needed = &answer["devices"][0]["cut"]["needed"];
     assert_has!(answer["caveats"][0], {"kind": "ends-in-oom", "needed": needed, "device": 0});
@@ -51,16 +51,12 @@ fn the_text_has_each_sentence_of_the_json() {
 
 #[test]
 fn a_job_that_may_survive_is_said_to_in_the_json_too() {
-    for (line, reason) in [
-        ("@cudnn_benchmark.cap2g", "workspace-search"),
-        ("@pool_options.cap --limit=4MiB", "survived-failures"),
-    ] {
-        let [whatif, tune] = ["whatif", "tune"].map(|it| ask(&words(&format!("{it} {line}"))));
-        assert_eq!(whatif["devices"][0]["verdict"], "may-survive");
-        assert_eq!(tune["devices"][0]["candidates"][0]["verdict"], "may-survive");
-        assert_eq!(kinds(&tune["advice"]), ["may-survive", "run-explain"]);
-        assert!([whatif, tune].iter().all(|answer| kinds(&answer["caveats"]).contains(&reason)));
-    }
+    let [whatif, tune] =
+        ["whatif", "tune"].map(|it| ask(&[it, "@pool_options.cap", "--limit=4MiB"]));
+    assert_eq!(whatif["devices"][0]["verdict"], "may-survive");
+    assert_eq!(tune["devices"][0]["candidates"][0]["verdict"], "may-survive");
+    assert_eq!(kinds(&tune["advice"]), ["may-survive", "run-explain"]);
+    assert!([whatif, tune].iter().all(|it| kinds(&it["caveats"]).contains(&"survived-failures")));
 }
 
 #[test]
@@ -80,5 +76,9 @@ pub fn assert_consistent(answer: &Value) {
     let has_better = list(&answer["remedies"]).iter().any(|it| it["effect"] == "better");
     let changes = has("use-settings-to-fit") || has("use-settings-to-save") || has("try-settings");
     assert!(!(has("keep-settings") && has_better), "{}", answer["remedies"]);
+    let is_advised = has("use-settings-to-fit") || has("use-settings-to-save");
+    assert!(!is_advised || answer["remedies"][0]["effect"] == "better", "{}", answer["remedies"]);
+    let rules_out = format!("{}{}", answer["next"], answer["ooms"]).contains("setting can help");
+    assert!(!(rules_out && (changes || has("install"))), "{}", answer["next"]);
     assert_eq!(answer["trial"]["command"].is_string(), changes, "{}", answer["next"]);
 }

@@ -207,3 +207,44 @@ fn a_history_that_contradicts_itself_is_refused_whichever_event_is_lost() {
     }
     assert!(refused > 0);
 }
+
+#[test]
+fn given_settings_override_the_switches_in_a_history() {
+    let (gpu, sim) = (DeviceId(0), SimDevice::builder().devices([77_000 * MIB]).build());
+    let allocator = Allocator::new(sim, Settings::parse(COMPACT).unwrap()).unwrap();
+    let mut recorder = Recorder::default();
+    recorder.record(&allocator, usize::MAX).unwrap();
+    let allocate = |mib| allocator.allocate(mib * MIB, gpu.stream(Stream::DEFAULT)).unwrap();
+    let _mapped = allocate(40);
+    allocator.merge_settings("expandable_segments:False").unwrap();
+    let _plain = [allocate(50), allocate(70)];
+    let context = TestContext::new();
+    let file = write_as_installed(&context, recorder.snapshot(&allocator, "").unwrap(), COMPACT);
+    assert_eq!(device(&["replay", &file])["exact"], true);
+    assert_eq!(device(&["replay", &file, "--conf", COMPACT])["exact"], false);
+}
+
+#[test]
+fn the_size_of_pages_is_read_from_the_history() {
+    for page_mib in [2, 8, 16] {
+        let conf = format!("{COMPACT},page_size_mb:{page_mib}");
+        let (gpu, sim) = (DeviceId(0), SimDevice::builder().devices([77_000 * MIB]).build());
+        let allocator = Allocator::new(sim, Settings::parse(&conf).unwrap()).unwrap();
+        let mut recorder = Recorder::default();
+        recorder.record(&allocator, usize::MAX).unwrap();
+        let allocate = |_| allocator.allocate(19 * MIB, gpu.stream(Stream::DEFAULT)).unwrap();
+        let blocks: Vec<_> = (0..32).map(allocate).collect();
+        let _kept: Vec<_> = blocks.into_iter().step_by(2).collect();
+        // The last moment becomes one that is studied, by a request that cannot be met.
+        assert!(allocator.allocate(1 << 40, gpu.stream(Stream::DEFAULT)).is_err());
+        let (context, snapshot) = (TestContext::new(), recorder.snapshot(&allocator, "").unwrap());
+        let reserved_bytes = || allocator.stats(gpu).unwrap().reserved_bytes.all.current;
+        let before_bytes = reserved_bytes();
+        allocator.empty_cache().unwrap();
+        // The notes do not name the size, as they would not if memory had run short.
+        let answer = explain(&[&write_as_installed(&context, snapshot, COMPACT)]);
+        assert_has!(answer["ooms"][0]["moment"]["breakdown"], {
+            "releasable": before_bytes - reserved_bytes(), "pinned": reserved_bytes() - 16 * 19 * MIB,
+        });
+    }
+}

@@ -121,9 +121,9 @@ fn the_rank_that_failed_comes_first_with_its_log() {
     context.write("job.out", format!("[rank1]: {}", error_of("bert_mlm.cap_gc")));
     let answer = explain(&[&context.path("")]);
     let ranks: Vec<_> = list(&answer["devices"]).iter().map(|device| &device["rank"]).collect();
-    assert_eq!(ranks, ["rank1.pickle.xz", "rank0.pickle.xz"]);
+    assert_eq!(ranks, [1, 0]);
     assert_eq!(json!([list(&answer["ooms"]).len(), answer["ooms"][0]["rank"]]), json!([1, 1]));
-    assert_eq!(answer["trial"]["rank"], "rank1.pickle.xz");
+    assert_has!(answer["trial"], {"rank": 1, "file": "rank1.pickle.xz"});
 }
 
 #[test]

@@ -83,7 +83,7 @@ fn one_recording_gives_an_answer_that_is_labelled_as_an_estimate() {
     for recording in [BERT_2, cut_short] {
         let outcome = vramsim(&["fit", recording, T4]);
         outcome
-            .assert_says(0, "An estimate: the largest batch that fits in 15,109 MiB is about 16.");
+            .assert_says(0, "An estimate: the largest batch that fits in 15,109 MiB is about 16");
         assert_eq!(outcome.stdout.contains("ends in an OOM"), recording == cut_short);
     }
 }

@@ -10,11 +10,15 @@ mod diff;
 mod docs;
 mod explain;
 mod fit;
+#[path = "../support/generated.rs"]
+mod generated;
 mod known;
 mod launch;
 mod messages;
 mod metadata;
 mod output;
+mod properties;
+mod ranks;
 mod refusals;
 mod replay;
 mod report;
@@ -23,4 +27,5 @@ mod scenario;
 mod simulate;
 #[path = "../support/mod.rs"]
 mod support;
+mod verdicts;
 mod whatif;

@@ -51,14 +51,14 @@ pub(super) fn collect(
             limit_range,
             has_noted_size,
             allocator: run.allocator,
-            rank: run.noted.rank,
+            rank: subject.place.rank,
             device: Some(subject.device.0),
             event: Some(event),
             survived: Some(run.fatal_oom.is_none_or(|oom| oom.event != event)),
             workspace_search: recording.is_workspace_search(event),
             site: Some(sites.of_event(event)),
             moment: Some(moment),
-            ..Oom::new(Form::Snapshot, subject.place.rank.clone(), figures)
+            ..Oom::new(Form::Snapshot, subject.place.file.clone(), figures)
         }
     };
     failed.map(oom).collect()

@@ -7,17 +7,19 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use patterns::{Growth, Spike, TrainingStep};
 use serde::Serialize;
-use vramsim_core::{Action, DeviceId, PoolId, SegmentInfo, Settings, Stream};
+use vramsim_core::{Action, Backend, DeviceId, PoolId, SegmentInfo, Settings, Stream};
 use vramsim_replay::{Replay, ReplayError, recorded_conf, recorded_settings};
-use vramsim_traces::{Blocks, Recording, Snapshot, Timeline, TraceEvent};
+use vramsim_traces::{Blocks, PageSizes, Recording, Snapshot, Timeline, TraceEvent};
 
-use crate::job::{AllocatorKind, Job, JobError, Place, RecordedMetadata, RequestLog, Run};
+use crate::job::{AllocatorKind, Gap, Job, JobError, Place, RecordedMetadata, RequestLog, Run};
 use crate::moment::{Layout, Moment, View};
 use crate::oom::Oom;
 use crate::sites::{Labels, Sites};
 
 /// Layouts are kept for this many of the first failures, and as many of the last.
 const KEPT_LAYOUTS: usize = 16;
+/// The same for holders and pins. Each takes a visit to every block, so the rest get only totals.
+const STUDIED_FAILURES: usize = 64;
 
 /// One device of one snapshot.
 pub(super) struct Subject<'a> {
@@ -28,6 +30,7 @@ pub(super) struct Subject<'a> {
     /// `None` if it has no history.
     run: Option<&'a Run<'a>>,
     settings: Settings,
+    pages: Option<PageSizes>,
 }
 
 /// What one device's recording shows.
@@ -76,6 +79,13 @@ pub struct Device {
     pub spikes: Vec<Spike>,
     #[serde(skip)]
     pub(crate) rank_index: usize,
+    /// Whether it has a history that shows any work. If not, it is explained as it was at the dump.
+    #[serde(skip)]
+    pub(crate) has_history: bool,
+    #[serde(skip)]
+    pub(super) gaps: Vec<Gap>,
+    #[serde(skip)]
+    pub(super) severity: (bool, bool),
     #[serde(skip)]
     pub(crate) timeline: Timeline,
 }
@@ -91,8 +101,10 @@ impl<'a> Subject<'a> {
                     .iter()
                     .find(|run| std::ptr::eq(run.snapshot, snapshot) && run.device == device);
                 let settings = recorded_settings(snapshot).0.unwrap_or_default();
-                let place = Place { rank: rank.name.clone(), device: device.0 };
-                subjects.push(Self { place, rank_index, snapshot, device, run, settings });
+                let pages = (settings.backend() == Backend::Compact)
+                    .then(|| PageSizes::new(&Recording::new(snapshot, device), &settings));
+                let place = rank.place(device);
+                subjects.push(Self { place, rank_index, snapshot, device, run, settings, pages });
             }
         }
         subjects
@@ -112,7 +124,13 @@ impl<'a> Subject<'a> {
         };
         let mut device = Device {
             place: self.place.clone(),
-            events: replay.map_or(0, |replay| replay.events),
+            events: replay.map_or_else(
+                || self.history().iter().filter(|event| event.names_memory()).count(),
+                |replay| replay.events,
+            ),
+            has_history: replay.is_some(),
+            gaps: self.run.map(|run| run.gaps.clone()).unwrap_or_default(),
+            severity: self.run.map(Run::severity).unwrap_or_default(),
             conf: recorded_conf(self.snapshot),
             allocator: AllocatorKind::of(self.snapshot, &self.settings),
             noted: self.run.map_or_else(
@@ -165,9 +183,17 @@ impl<'a> Subject<'a> {
 
         let mut drawn = BTreeSet::from([peak, live_peak]);
         drawn.extend(growth.iter().flat_map(|growth| growth.events));
-        drawn
-            .extend(failed.iter().take(KEPT_LAYOUTS).chain(failed.iter().rev().take(KEPT_LAYOUTS)));
-        let moments = self.moments(replay, &timeline, &failed, &drawn, sites)?;
+        let ends =
+            |count| failed.iter().take(count).chain(failed.iter().rev().take(count)).copied();
+        drawn.extend(ends(KEPT_LAYOUTS));
+        let studied: Vec<_> = ends(STUDIED_FAILURES).collect();
+        let mut moments = self.moments(replay, &timeline, &studied, &drawn, sites)?;
+        for &event in &failed {
+            moments.entry(event).or_insert_with(|| {
+                let moment = Moment { event: Some(event), ..Moment::default() };
+                moment.without_layout(timeline.live[event], timeline.reserved[event])
+            });
+        }
         if let Some(growth) = &mut growth {
             growth.name_holders(&moments[&growth.events[0]], &moments[&growth.events[1]]);
         }
@@ -204,7 +230,12 @@ impl<'a> Subject<'a> {
                 self.at_dump(stream, sites)
             } else {
                 let segments = std::mem::take(&mut at.segments);
-                let view = View { stream, pool: at.pool, settings: &at.settings };
+                let view = View {
+                    stream,
+                    pool: at.pool,
+                    settings: &at.settings,
+                    pages: self.pages.as_ref(),
+                };
                 let moment = Moment::new(segments, &view, sites, |address| at.request_of(address));
                 if event < diverged_at {
                     moment
@@ -228,7 +259,12 @@ impl<'a> Subject<'a> {
         let requests = lasting.filter_map(|block| block.allocated());
         let requests: BTreeMap<_, _> =
             requests.map(|at| (recording.events[at].address, at)).collect();
-        let view = View { stream, pool: PoolId::DEFAULT, settings: &self.settings };
+        let view = View {
+            stream,
+            pool: PoolId::DEFAULT,
+            settings: &self.settings,
+            pages: self.pages.as_ref(),
+        };
         let segments = self.snapshot.segments_of(self.device).cloned().collect();
         Moment::new(segments, &view, sites, |address| requests.get(&address).copied())
     }

@@ -1,0 +1,99 @@
+//! Whether a job fits, and how sure that is. Every command takes its answer from here.
+
+use derive_more::Display;
+use serde::Serialize;
+use vramsim_core::Result;
+
+use super::{DRIVER_POOL_ERROR, Experiment, Outcomes};
+use crate::job::{AllocatorKind, Gap, JobError};
+
+/// Whether a job fits, as every command says it.
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Verdict {
+    /// No request fails in any trial, and the recording is whole.
+    #[display("yes")]
+    Fits,
+    /// The same, up to the OOM that the recording ends in.
+    #[display("so far")]
+    FitsSoFar,
+    /// A request fails in a minority of the trials, or an estimate leaves little room.
+    #[display("probably")]
+    ProbablyFits,
+    /// The recorded requests fit, but the recording lacks some of the job.
+    #[display("maybe")]
+    MayFit,
+    /// A request fails, but the recording shows that the job can go on after that.
+    #[display("may survive")]
+    MaySurvive,
+    /// A request fails in most of the trials, or for a reason that the whole job may not have.
+    #[display("unlikely")]
+    ProbablyFails,
+    /// A request fails in every trial.
+    #[display("no")]
+    Fails,
+}
+
+/// A verdict, and the parts that it is made of.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Judgement {
+    pub verdict: Verdict,
+    /// Whether the recorded requests fit.
+    pub fits: bool,
+    /// Whether that is a close call.
+    pub is_close: bool,
+    /// Whether the real job may do the opposite, for that reason or for want of a whole recording.
+    pub borderline: bool,
+}
+
+impl Experiment<'_> {
+    pub fn judge(&self, outcomes: &Outcomes) -> Result<Judgement> {
+        let (fits, gaps) = (outcomes.fits(), &self.run.gaps);
+        let could_fit = self.size.bound_bytes().is_none_or(|size| self.tensor_bytes() <= size);
+        let is_close = outcomes.disagree() || could_fit && self.is_within_error(fits)?;
+        let is_in_doubt = match fits {
+            true => Gap::before_end(gaps).is_some(),
+            // The whole job would not have come to the same blocks, or not in the same places.
+            false => {
+                let differs = gaps.iter().any(|gap| matches!(gap, Gap::Start | Gap::SkippedWork));
+                differs && could_fit && !outcomes.is_as_recorded
+            }
+        };
+        let borderline = is_close || is_in_doubt;
+        let verdict = match fits {
+            true if is_in_doubt => Verdict::MayFit,
+            true if is_close => Verdict::ProbablyFits,
+            true if gaps.contains(&Gap::End) => Verdict::FitsSoFar,
+            true => Verdict::Fits,
+            false if self.may_survive_failures() => Verdict::MaySurvive,
+            false if borderline => Verdict::ProbablyFails,
+            false => Verdict::Fails,
+        };
+        Ok(Judgement { verdict, fits, is_close, borderline })
+    }
+
+    /// Whether these requests surely fit if PyTorch's settings are replaced by expandable segments.
+    pub fn fits_with_expandable(&self) -> std::result::Result<bool, JobError> {
+        let could_fit = self.size.bound_bytes().is_none_or(|size| self.tensor_bytes() <= size);
+        let is_of_pytorch =
+            self.run.allocator == AllocatorKind::Pytorch && self.settings.backend().is_in_pytorch();
+        if !could_fit || !is_of_pytorch || self.settings.expandable_segments() {
+            return Ok(false);
+        }
+        let mut other = Self::new(self.run, Some("expandable_segments:True"), self.size)?;
+        other.stops_at_failure = true;
+        other.edit().clone_from(&self.program);
+        other.drop_switches();
+        let outcomes = other.outcomes(other.full_trials())?;
+        Ok(outcomes.fitting() == outcomes.count())
+    }
+
+    /// Whether the answer is an estimate that its own error could overturn.
+    fn is_within_error(&self, fits: bool) -> Result<bool> {
+        let Some(size_bytes) = self.size.bound_bytes() else { return Ok(false) };
+        let factor = (1.0 + DRIVER_POOL_ERROR).powi(if fits { -1 } else { 1 });
+        let other_bytes = (size_bytes as f64 * factor) as u64;
+        Ok(self.is_estimate() && self.peak_within(other_bytes, 0..1)?.is_some() != fits)
+    }
+}
