@@ -32,6 +32,13 @@ probes! {
         rig.join(stream, side)?;
         (is_same, rig.end_capture(stream).map(drop), rig.capture_status(side))
     }
+    the_default_stream_while_a_threads_own_is_captured(rig) {
+        let (stream, _) = rig.capturing_stream()?;
+        rig.join(Stream::PER_THREAD, stream)?;
+        let status = rig.capture_status(Stream::DEFAULT);
+        rig.join(stream, Stream::PER_THREAD)?;
+        (status, rig.end_capture(stream).map(drop))
+    }
     a_stream_follows_anothers_work_only_after_a_join(rig) {
         let side = rig.create_stream()?;
         let (stream, address) = rig.capturing_stream()?;

@@ -116,7 +116,8 @@ pub trait DeviceApi: Send + Sync {
     /// Waits until all work on the current device has finished.
     fn synchronize_device(&self) -> DeviceResult;
 
-    /// The graph capture that the stream is part of, if any.
+    /// The graph capture that the stream is part of, if any. [`Stream::DEFAULT`] gives
+    /// [`DeviceError::CaptureForbids`] while a stream that it waits for is in one, which goes on.
     fn capture_status(&self, stream: Stream) -> DeviceResult<Option<CaptureId>>;
 
     /// The operations that the next one captured on this stream would directly follow. A driver

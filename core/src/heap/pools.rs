@@ -8,7 +8,7 @@ use slab::Slab;
 
 use super::blocks::{ArenaId, BlockId};
 use super::free_index::FreeIndex;
-use crate::device::{CaptureId, DeviceResult, ThreadId};
+use crate::device::{CaptureId, DeviceError, DeviceResult, ThreadId};
 use crate::driver::Driver;
 use crate::{PoolId, PoolOptions, Request, Route, SizeClass, Stream};
 
@@ -137,7 +137,7 @@ impl Pools {
     /// Notes a new segment, and returns its arena.
     pub fn add_segment(&mut self, pool: PoolSlot, class: SizeClass, stream: Stream) -> ArenaId {
         let position = self[pool].position(class, stream).unwrap_or_else(|position| {
-            let (pool_id, free, unmapped) = (self[pool].id, FreeIndex::new(), BTreeMap::new());
+            let (pool_id, free, unmapped) = (self[pool].id, FreeIndex::default(), BTreeMap::new());
             let arena = Arena { pool, pool_id, class, stream, free, unmapped, segment_count: 0 };
             let id = ArenaId(self.arenas.insert(arena) as u32);
             self[pool].arenas[class as usize].insert(position, (stream, id));
@@ -193,9 +193,10 @@ impl Pools {
         request: &Request,
         newest_wins: bool,
     ) -> DeviceResult<PoolSlot> {
-        let capture = match self.has_capture_route() {
-            true => driver.device()?.capture_status(request.stream.stream)?,
-            false => None,
+        let status = || driver.device()?.capture_status(request.stream.stream);
+        let capture = match self.has_capture_route().then(status) {
+            None | Some(Err(DeviceError::CaptureForbids)) => None,
+            Some(status) => status?,
         };
         Ok(self.accepting(request, driver.any_device().thread_id(), capture, newest_wins))
     }

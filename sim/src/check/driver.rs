@@ -248,7 +248,8 @@ impl Checker {
         if matches!(error, DeviceError::Sticky { .. }) {
             self.see_sticky_error(error);
         }
-        if !self.call.is_open {
+        // That is an answer about the default stream, and disturbs no capture.
+        if !self.call.is_open || (call, error) == (Some(Call::CaptureStatus), CaptureForbids) {
             return;
         }
         self.has_seen_failure = true;

@@ -96,7 +96,14 @@ impl World {
 
     pub fn capture_status(&self, stream: Stream) -> DeviceResult<Option<CaptureId>> {
         let is_spoiled = |id| self.captures.get(&id).is_some_and(|capture| capture.spoiled);
-        let id = self.streams.capture_of(self.resolve(stream)?);
+        let key = self.resolve(stream)?;
+        // The default stream waits for each thread's own, so it cannot be used while one is captured.
+        let is_waited_for = |it: &StreamKey| it.device == key.device && it.is_of_a_thread();
+        let mut captured = self.captures.values().flat_map(|capture| capture.frontiers.keys());
+        if stream == Stream::DEFAULT && captured.any(is_waited_for) {
+            return Err(DeviceError::CaptureForbids);
+        }
+        let id = self.streams.capture_of(key);
         Ok(id.map(|id| if is_spoiled(id) { CaptureId::SPOILED } else { id }))
     }
 

@@ -24,6 +24,12 @@ pub(super) struct StreamKey {
     pub device: DeviceId,
 }
 
+impl StreamKey {
+    pub fn is_of_a_thread(self) -> bool {
+        Stream(self.serial).is_of_a_thread()
+    }
+}
+
 /// The point in a stream after its first `position` pieces of work.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Mark {

@@ -10,7 +10,7 @@ use super::Policy;
 use super::growth::{self, Attempt, GrowError};
 use super::native::{Native, flush_as_pytorch, steps_as_pytorch};
 use super::retry::{self, Miss, Next};
-use crate::device::{self, DeviceResult};
+use crate::device::{self, DeviceError, DeviceResult};
 use crate::driver::Driver;
 use crate::heap::{AllocParams, BlockId, Flags, Heap, Origin, PoolSlot, Resource};
 use crate::{Purpose, SizeClass};
@@ -107,7 +107,9 @@ impl Policy for DriverPool {
             return self.native.grow(heap, driver, params);
         }
         let attempt = match driver.device().and_then(|api| api.capture_status(params.stream)) {
-            Ok(Some(_)) => return self.native.grow(heap, driver, params),
+            Ok(Some(_)) | Err(DeviceError::CaptureForbids) => {
+                return self.native.grow(heap, driver, params);
+            }
             Ok(None) => {
                 growth::make_room(heap, driver, false)?;
                 self.add_segment(heap, driver, params)
