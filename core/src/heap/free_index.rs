@@ -5,32 +5,96 @@
 //!              │
 //!  occupied    0 0 1 0 1 …    one bit per bin that has a block
 //!                  │   │
-//!  roots           ●   ●      128 bins per power of two
+//!  trees           ●   ●      128 bins per power of two
 //!                     ╱ ╲
-//!                    ●   ●    a treap per bin, linked through the blocks themselves
+//!                    ●   ●    a treap per bin
 //! ```
 //!
 //! Bins are narrow, so most hold a block or two and an operation takes constant time. The treaps
-//! keep the order exact, and the cost logarithmic when many blocks have one size. Nothing here
-//! allocates after construction.
+//! keep the order exact, and the cost logarithmic when many blocks have one size.
+//!
+//! The bins take 16 KiB. So that thousands of pools or streams stay in the processor's cache, an
+//! arena has a single treap until that gets deep.
 
-use super::blocks::{BlockId, Blocks, TreeLinks};
+use super::blocks::{BlockId, Blocks};
+use super::treap::{self, Treap};
 use crate::settings::ALIGNMENT_BYTES;
 
 const BINS_PER_DOUBLING_LOG2: u32 = 7;
 /// Enough for distinct bins up to 2 TiB; larger blocks share the last one.
 const BINS: usize = 4096;
 const WORD_BITS: usize = u64::BITS as usize;
-
-const LEFT: usize = 0;
-const RIGHT: usize = 1;
+const DEEPEST_SINGLE_TREE: usize = 4;
 
 /// A block's size must not change while it is in the index.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct FreeIndex {
+    bins: Option<Box<Bins>>,
+    /// Empty once there are bins.
+    single: Treap,
+}
+
+impl FreeIndex {
+    #[inline(always)]
+    pub fn insert(&mut self, blocks: &mut Blocks, id: BlockId) {
+        match &mut self.bins {
+            Some(bins) => bins.insert(blocks, id),
+            None => self.insert_in_single(blocks, id),
+        }
+    }
+
+    #[inline(never)]
+    fn insert_in_single(&mut self, blocks: &mut Blocks, id: BlockId) {
+        if self.single.insert(blocks, id) > DEEPEST_SINGLE_TREE {
+            self.make_bins(blocks);
+        }
+    }
+
+    #[cold]
+    fn make_bins(&mut self, blocks: &mut Blocks) {
+        let empty =
+            Bins { summary: 0, occupied: [0; BINS / WORD_BITS], trees: [Treap::default(); BINS] };
+        let bins = self.bins.insert(Box::new(empty));
+        while let Some(id) = self.single.first(blocks) {
+            self.single.remove(blocks, id);
+            bins.insert(blocks, id);
+        }
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, blocks: &mut Blocks, id: BlockId) {
+        match &mut self.bins {
+            Some(bins) => bins.remove(blocks, id),
+            None => _ = self.single.remove(blocks, id),
+        }
+    }
+
+    /// The first block of at least this size.
+    #[inline(always)]
+    pub fn first_fit(&self, blocks: &Blocks, size_bytes: u64) -> Option<BlockId> {
+        match &self.bins {
+            Some(bins) => bins.first_fit(blocks, size_bytes),
+            None => self.single.first_fit(blocks, size_bytes),
+        }
+    }
+
+    /// The block that follows this one in the order.
+    pub fn next(&self, blocks: &Blocks, id: BlockId) -> Option<BlockId> {
+        let later = || self.bins.as_ref()?.first_from(blocks, bin_of(blocks[id].size_bytes) + 1);
+        treap::next(blocks, id).or_else(later)
+    }
+
+    /// All blocks of at least this size, in order.
+    pub fn at_least(&self, blocks: &Blocks, size_bytes: u64) -> impl Iterator<Item = BlockId> {
+        std::iter::successors(self.first_fit(blocks, size_bytes), |&id| self.next(blocks, id))
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Bins {
     summary: u64,
     occupied: [u64; BINS / WORD_BITS],
-    roots: Box<[Option<BlockId>; BINS]>,
+    trees: [Treap; BINS],
 }
 
 /// Never decreases as the size grows.
@@ -44,95 +108,28 @@ fn bin_of(size_bytes: u64) -> usize {
     ((above_least >> shift) as usize).min(BINS - 1)
 }
 
-/// A parent's priority is at least its children's. Hashing the id keeps runs reproducible.
-#[inline]
-fn priority(id: BlockId) -> u32 {
-    let mixed = id.get().wrapping_mul(0x9e37_79b9);
-    (mixed ^ (mixed >> 15)).wrapping_mul(0x85eb_ca6b)
-}
-
-#[inline]
-fn order(blocks: &Blocks, id: BlockId) -> (u64, u32, u64) {
-    let block = &blocks[id];
-    (block.size_bytes, block.tie_rank, block.address)
-}
-
-#[inline]
-fn leftmost(blocks: &Blocks, mut id: BlockId) -> BlockId {
-    while let Some(left) = blocks[id].tree.children[LEFT] {
-        id = left;
-    }
-    id
-}
-
-#[inline]
-fn side_of(blocks: &Blocks, parent: BlockId, child: BlockId) -> usize {
-    usize::from(blocks[parent].tree.children[RIGHT] == Some(child))
-}
-
-impl FreeIndex {
-    pub fn new() -> Self {
-        Self { summary: 0, occupied: [0; BINS / WORD_BITS], roots: Box::new([None; BINS]) }
-    }
-
+impl Bins {
     #[inline(always)]
-    pub fn insert(&mut self, blocks: &mut Blocks, id: BlockId) {
-        let block = &mut blocks[id];
-        let bin = bin_of(block.size_bytes);
-        block.tree = TreeLinks::default();
-        if let Some(root) = self.roots[bin] {
-            return self.insert_under(blocks, bin, id, root);
-        }
-        self.roots[bin] = Some(id);
+    fn insert(&mut self, blocks: &mut Blocks, id: BlockId) {
+        let bin = bin_of(blocks[id].size_bytes);
+        self.trees[bin].insert(blocks, id);
         self.occupied[bin / WORD_BITS] |= 1 << (bin % WORD_BITS);
         self.summary |= 1 << (bin / WORD_BITS);
     }
 
-    #[inline(never)]
-    fn insert_under(&mut self, blocks: &mut Blocks, bin: usize, id: BlockId, mut parent: BlockId) {
-        let key = order(blocks, id);
-        loop {
-            let side = usize::from(order(blocks, parent) < key);
-            match blocks[parent].tree.children[side] {
-                Some(child) => parent = child,
-                None => break blocks[parent].tree.children[side] = Some(id),
-            }
-        }
-        blocks[id].tree.parent = Some(parent);
-        while let Some(parent) = blocks[id].tree.parent.filter(|&up| priority(up) < priority(id)) {
-            self.rotate_up(blocks, bin, id, parent);
+    #[inline(always)]
+    fn remove(&mut self, blocks: &mut Blocks, id: BlockId) {
+        let bin = bin_of(blocks[id].size_bytes);
+        if self.trees[bin].remove(blocks, id) {
+            let word = &mut self.occupied[bin / WORD_BITS];
+            *word &= !(1 << (bin % WORD_BITS));
+            self.summary &= !(u64::from(*word == 0) << (bin / WORD_BITS));
         }
     }
 
     #[inline(always)]
-    pub fn remove(&mut self, blocks: &mut Blocks, id: BlockId) {
-        let block = &blocks[id];
-        let (bin, TreeLinks { parent, children: [left, right] }) =
-            (bin_of(block.size_bytes), block.tree);
-        if [parent, left, right].iter().fold(0, |any, link| any | link.map_or(0, BlockId::get)) != 0
-        {
-            return self.remove_from_tree(blocks, bin, id);
-        }
-        self.roots[bin] = None;
-        let word = &mut self.occupied[bin / WORD_BITS];
-        *word &= !(1 << (bin % WORD_BITS));
-        self.summary &= !(u64::from(*word == 0) << (bin / WORD_BITS));
-    }
-
-    #[inline(never)]
-    fn remove_from_tree(&mut self, blocks: &mut Blocks, bin: usize, id: BlockId) {
-        while let [Some(left), Some(right)] = blocks[id].tree.children {
-            let child = std::cmp::max_by_key(left, right, |&child| priority(child));
-            self.rotate_up(blocks, bin, child, id);
-        }
-        let [left, right] = blocks[id].tree.children;
-        self.replace(blocks, bin, id, left.or(right));
-    }
-
-    /// The first block of at least this size.
-    #[inline(always)]
-    pub fn first_fit(&self, blocks: &Blocks, size_bytes: u64) -> Option<BlockId> {
-        let first = self.first_from_bin(blocks, bin_of(size_bytes))?;
+    fn first_fit(&self, blocks: &Blocks, size_bytes: u64) -> Option<BlockId> {
+        let first = self.first_from(blocks, bin_of(size_bytes))?;
         if blocks[first].size_bytes >= size_bytes {
             return Some(first);
         }
@@ -142,37 +139,11 @@ impl FreeIndex {
     #[inline(never)]
     fn first_fit_within_bin(&self, blocks: &Blocks, size_bytes: u64) -> Option<BlockId> {
         let bin = bin_of(size_bytes);
-        let (mut cursor, mut best) = (self.roots[bin], None);
-        while let Some(id) = cursor {
-            let fits = blocks[id].size_bytes >= size_bytes;
-            best = if fits { cursor } else { best };
-            cursor = blocks[id].tree.children[usize::from(!fits)];
-        }
-        best.or_else(|| self.first_from_bin(blocks, bin + 1))
-    }
-
-    /// The block that follows this one in the order.
-    pub fn next(&self, blocks: &Blocks, id: BlockId) -> Option<BlockId> {
-        if let Some(right) = blocks[id].tree.children[RIGHT] {
-            return Some(leftmost(blocks, right));
-        }
-        let mut child = id;
-        while let Some(parent) = blocks[child].tree.parent {
-            if side_of(blocks, parent, child) == LEFT {
-                return Some(parent);
-            }
-            child = parent;
-        }
-        self.first_from_bin(blocks, bin_of(blocks[id].size_bytes) + 1)
-    }
-
-    /// All blocks of at least this size, in order.
-    pub fn at_least(&self, blocks: &Blocks, size_bytes: u64) -> impl Iterator<Item = BlockId> {
-        std::iter::successors(self.first_fit(blocks, size_bytes), |&id| self.next(blocks, id))
+        self.trees[bin].first_fit(blocks, size_bytes).or_else(|| self.first_from(blocks, bin + 1))
     }
 
     #[inline(always)]
-    fn first_from_bin(&self, blocks: &Blocks, bin: usize) -> Option<BlockId> {
+    fn first_from(&self, blocks: &Blocks, bin: usize) -> Option<BlockId> {
         let own_word = bin / WORD_BITS;
         let own_bits = self.occupied.get(own_word)? & (!0 << (bin % WORD_BITS));
         // The CPU cannot predict whether the bin's own word has an answer, so this has no branch.
@@ -180,35 +151,7 @@ impl FreeIndex {
         let word = words.trailing_zeros() as usize;
         let bits =
             std::hint::select_unpredictable(own_bits != 0, own_bits, *self.occupied.get(word)?);
-        let root = self.roots[word * WORD_BITS + bits.trailing_zeros() as usize]?;
-        Some(leftmost(blocks, root))
-    }
-
-    /// Puts `new` in `old`'s place in the tree.
-    #[inline]
-    fn replace(&mut self, blocks: &mut Blocks, bin: usize, old: BlockId, new: Option<BlockId>) {
-        let parent = blocks[old].tree.parent;
-        if let Some(new) = new {
-            blocks[new].tree.parent = parent;
-        }
-        match parent {
-            Some(parent) => {
-                let side = side_of(blocks, parent, old);
-                blocks[parent].tree.children[side] = new;
-            }
-            None => self.roots[bin] = new,
-        }
-    }
-
-    fn rotate_up(&mut self, blocks: &mut Blocks, bin: usize, child: BlockId, parent: BlockId) {
-        let side = side_of(blocks, parent, child);
-        self.replace(blocks, bin, parent, Some(child));
-        let inner = blocks[child].tree.children[1 - side].replace(parent);
-        blocks[parent].tree.children[side] = inner;
-        blocks[parent].tree.parent = Some(child);
-        if let Some(inner) = inner {
-            blocks[inner].tree.parent = Some(parent);
-        }
+        self.trees[word * WORD_BITS + bits.trailing_zeros() as usize].first(blocks)
     }
 }
 
@@ -246,7 +189,7 @@ mod tests {
         fn it_agrees_with_a_sorted_map(
             steps in prop::collection::vec((sizes(), any::<u32>(), 0..3u8), 1..400),
         ) {
-            let (mut index, mut blocks) = (FreeIndex::new(), Blocks::default());
+            let (mut index, mut blocks) = (FreeIndex::default(), Blocks::default());
             let mut model = BTreeMap::new();
             for (size, address, kind) in steps {
                 let fit = model.range((size, 0)..).next().map(|(&key, &id)| (key, id));
@@ -266,7 +209,7 @@ mod tests {
 
     #[test]
     fn many_blocks_of_one_size_stay_shallow() {
-        let (mut index, mut blocks) = (FreeIndex::new(), Blocks::default());
+        let (mut index, mut blocks) = (FreeIndex::default(), Blocks::default());
         let mut ids: Vec<_> =
             (0..20_000).map(|n| insert(&mut index, &mut blocks, n * 1024, 512)).collect();
         assert!(ids.iter().all(|&id| depth(&blocks, id) < 50));
@@ -274,6 +217,16 @@ mod tests {
             index.remove(&mut blocks, id);
         }
         assert!(ids.iter().all(|&id| depth(&blocks, id) < 40));
+    }
+
+    #[test]
+    fn only_many_blocks_get_bins() {
+        let (mut index, mut blocks) = (FreeIndex::default(), Blocks::default());
+        for count in 1..=32 {
+            insert(&mut index, &mut blocks, count << 20, count * 512);
+            assert!(index.bins.is_none() || count > 5);
+        }
+        assert!(index.bins.is_some());
     }
 
     #[test]

@@ -29,6 +29,7 @@ mod release;
 mod release_queue;
 mod segments;
 mod transitions;
+mod treap;
 
 use std::collections::BTreeMap;
 
