@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::ptr::null_mut;
 
-use crate::sys::{self, CUgraphNode, CUresult};
 use vramsim_core::device::{
     CaptureId, CaptureNode, CurrentDevice, DeviceApi, DeviceError, DeviceResult, EventHandle,
     MemoryInfo, StreamOrderedPools, ThreadId, VirtualMemory,
@@ -13,6 +12,7 @@ use vramsim_core::{DeviceId, Stream};
 use crate::call::{call, call_relaxed, fetch, refuse_after_fork, refuse_managed, relaxed, size};
 use crate::handles::{lock, new_event};
 use crate::streams::capture_info;
+use crate::sys::{self, CUgraphNode, CUresult};
 use crate::{CudaDevice, process};
 
 const NOT_READY: DeviceError = DeviceError::Other { code: CUresult::CUDA_ERROR_NOT_READY as i32 };

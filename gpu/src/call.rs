@@ -2,10 +2,10 @@
 
 use std::mem::MaybeUninit;
 
-use crate::sys::{self, CUresult, CUstreamCaptureMode};
 use vramsim_core::device::{DeviceError, DeviceResult};
 
 use crate::process;
+use crate::sys::{self, CUresult, CUstreamCaptureMode};
 
 /// In the child of a fork, a driver call can crash and a lock can be held for ever.
 pub(crate) fn refuse_after_fork() -> DeviceResult<()> {

@@ -4,10 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, c_int};
 use std::sync::{Arc, Mutex};
 
-use crate::sys::{
-    self, CUdevice, CUdevice_attribute as Attribute, CUevent_st, CUgraphExec_st,
-    CUmemPoolHandle_st, CUstream_st,
-};
 use vramsim_core::device::{DeviceError, DeviceResult};
 use vramsim_core::{DeviceId, Stream};
 
@@ -17,6 +13,10 @@ use crate::handles::{Object, Table, lock};
 use crate::holds::Holds;
 use crate::kernels::Kernels;
 use crate::peers::Peers;
+use crate::sys::{
+    self, CUdevice, CUdevice_attribute as Attribute, CUevent_st, CUgraphExec_st,
+    CUmemPoolHandle_st, CUstream_st,
+};
 use crate::{StartError, process};
 
 /// The driver calls made here all exist from CUDA 12.0 on.

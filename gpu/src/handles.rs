@@ -7,10 +7,10 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::sys::{self, CUevent_flags, CUevent_st, CUresult};
 use vramsim_core::device::{DeviceError, DeviceResult};
 
 use crate::call::{call, fetch, refuse_after_fork};
+use crate::sys::{self, CUevent_flags, CUevent_st, CUresult};
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -9,11 +9,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use crate::sys::{self, CUstream};
 use vramsim_core::device::{DeviceError, DeviceResult};
 
 use crate::call::{call, relaxed};
 use crate::handles::{Object, lock};
+use crate::sys::{self, CUstream};
 
 const WORDS: usize = 1024;
 const MISMATCH_WORD: usize = WORDS - 1;

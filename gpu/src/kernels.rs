@@ -4,11 +4,11 @@ use std::ffi::CStr;
 
 use std::ptr::null_mut;
 
-use crate::sys::{self, CUfunc_st, CUmod_st, CUstream};
 use vramsim_core::device::{Access, AccessKind, DeviceResult};
 
 use crate::call::{call, fetch};
 use crate::handles::Object;
+use crate::sys::{self, CUfunc_st, CUmod_st, CUstream};
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 const THREADS: u32 = 1024;

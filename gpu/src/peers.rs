@@ -5,13 +5,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::sys::{self, CUdevice, CUmemAccessDesc, CUmemPoolHandle_st};
 use rangemap::RangeMap;
 use vramsim_core::device::{DeviceResult, DriverPool};
 
 use crate::call::{call, relaxed, size};
 use crate::cuda_12;
 use crate::handles::{Object, Table};
+use crate::sys::{self, CUdevice, CUmemAccessDesc, CUmemPoolHandle_st};
 
 #[derive(Debug, Default)]
 pub(crate) struct Peers {

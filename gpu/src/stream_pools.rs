@@ -1,11 +1,11 @@
 //! The driver's own stream-ordered pools.
 
-use crate::sys::{self, CUmemPool_attribute as Attribute};
 use vramsim_core::Stream;
 use vramsim_core::device::{DeviceResult, DriverPool, DriverPoolUsage, StreamOrderedPools};
 
 use crate::call::{call, call_relaxed, fetch, refuse_managed, relaxed, size};
 use crate::handles::{Object, lock};
+use crate::sys::{self, CUmemPool_attribute as Attribute};
 use crate::{CudaDevice, cuda_12};
 
 impl StreamOrderedPools for CudaDevice {

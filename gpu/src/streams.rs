@@ -7,13 +7,13 @@
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use crate::sys::{self, CUgraphNode, CUstream, CUstream_st, CUstreamCaptureStatus};
 use vramsim_core::device::{CaptureId, DeviceError, DeviceResult};
 use vramsim_core::{DeviceApi, Stream};
 
 use crate::CudaDevice;
 use crate::call::{call, call_relaxed, fetch, relaxed};
 use crate::handles::{Object, lock, new_event};
+use crate::sys::{self, CUgraphNode, CUstream, CUstream_st, CUstreamCaptureStatus};
 
 impl CudaDevice {
     /// Accepts another library's stream until [`Self::forget_stream`].

@@ -1,10 +1,10 @@
 //! Addresses and physical memory, managed apart.
 
-use crate::sys::{self, CUmemAllocationGranularity_flags};
 use vramsim_core::device::{DeviceError, DeviceResult, PhysicalHandle, VirtualMemory};
 
 use crate::call::{call, call_relaxed, fetch, relaxed, size};
 use crate::handles::lock;
+use crate::sys::{self, CUmemAllocationGranularity_flags};
 use crate::{CudaDevice, cuda_12};
 
 impl VirtualMemory for CudaDevice {
@@ -45,7 +45,8 @@ impl VirtualMemory for CudaDevice {
                 match made {
                     Ok(handle) => {
                         // Only the first page decides, so that a passing error changes nothing.
-                        *kinds = vec![kinds[index]];
+                        kinds.swap(0, index);
+                        kinds.truncate(1);
                         lock(&self.physical).insert(handle);
                         break;
                     }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use crate::sys::{self, CUstream, CUstreamCaptureMode};
 use vramsim_core::Stream;
 use vramsim_core::device::{
     Access, CaptureId, CurrentDevice, DeviceApi, DeviceError, DeviceResult, GraphHandle, Workbench,
@@ -14,6 +13,7 @@ use crate::handles::{Object, lock};
 use crate::holds::Key;
 use crate::kernels::Kernels;
 use crate::streams::in_context_of;
+use crate::sys::{self, CUstream, CUstreamCaptureMode};
 
 impl CudaDevice {
     pub(crate) fn hold_key(&self, stream: Stream) -> DeviceResult<Key> {

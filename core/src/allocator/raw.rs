@@ -37,7 +37,7 @@ impl<D: DeviceApi> Raw<'_, D> {
 
     /// Whether the pool that the request [names](Request::in_pool) has a free block for it.
     pub fn is_cached(&self, request: Request) -> Result<bool> {
-        let request = Request { stream: self.resolve(request.stream), ..request };
+        let request = self.resolved(request);
         Ok(self.shared.cache(request.stream.device)?.is_cached(&request))
     }
 
@@ -47,7 +47,7 @@ impl<D: DeviceApi> Raw<'_, D> {
         if request.size_bytes == 0 {
             return self.shared.check_device(device).map(|_| Allocation::default());
         }
-        let request = Request { stream: self.resolve(request.stream), ..request };
+        let request = self.resolved(request);
         let driver = Driver::new(&self.shared.api, device);
         let result =
             self.shared.resume_until_done(&driver, |cache| cache.allocate(&driver, &request));
@@ -60,9 +60,13 @@ impl<D: DeviceApi> Raw<'_, D> {
 
     /// Allocates a block at `address`, out of free memory that the request's pool and stream have.
     pub fn allocate_at(&self, request: Request, address: u64) -> Result<Allocation> {
-        let request = Request { stream: self.resolve(request.stream), ..request };
+        let request = self.resolved(request);
         let device = request.stream.device;
         self.shared.drive(device, |cache, driver| cache.allocate_at(driver, &request, address))
+    }
+
+    fn resolved(&self, request: Request) -> Request {
+        Request { stream: self.resolve(request.stream), ..request }
     }
 
     /// No arena is keyed by a handle that needs this, so the warm path can do without it.

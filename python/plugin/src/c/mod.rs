@@ -31,6 +31,11 @@ static PLUGIN: OnceLock<Plugin> = OnceLock::new();
 /// The changes of settings that came before the start. The lock is held while it starts.
 static EARLY_CHANGES: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
+#[cold]
+fn failure(plugin: &Plugin, error: &Error) -> Box<Failure> {
+    Failure::of(error, &plugin.describe(error))
+}
+
 /// In the child of a fork the allocator's locks may be held, so none may be taken.
 #[inline]
 fn started() -> Result<&'static Plugin, Box<Failure>> {
@@ -38,7 +43,7 @@ fn started() -> Result<&'static Plugin, Box<Failure>> {
         Failure::new(Kind::Other, "CUDA has not started; call torch.cuda.init() first")
     })?;
     match vramsim_has_forked() {
-        true => Err(Failure::of(&Error::Forked, &plugin.describe(&Error::Forked))),
+        true => Err(failure(plugin, &Error::Forked)),
         false => Ok(plugin),
     }
 }
@@ -47,7 +52,7 @@ fn started() -> Result<&'static Plugin, Box<Failure>> {
 fn with_plugin(call: impl FnOnce(&Plugin) -> Result<(), Error>) -> Outcome {
     contain(|| {
         let plugin = started()?;
-        call(plugin).map_err(|error| Failure::of(&error, &plugin.describe(&error)))
+        call(plugin).map_err(|error| failure(plugin, &error))
     })
 }
 

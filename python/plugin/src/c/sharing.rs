@@ -6,7 +6,7 @@ use vramsim_gpu::{CudaDevice, ReceivedPages, ShareError};
 
 use super::callbacks::Visitor;
 use super::failure::{Failure, Kind, contain};
-use super::{Outcome, Text, started, with_plugin};
+use super::{Outcome, Text, failure, started, with_plugin};
 use crate::handle;
 
 struct Received {
@@ -34,8 +34,7 @@ fn on_device<T>(
 extern "C" fn vramsim_share_pages(address: u64, visitor: Visitor<Text>) -> Outcome {
     contain(|| {
         let plugin = started()?;
-        let backing =
-            plugin.backing(address).map_err(|it| Failure::of(&it, &plugin.describe(&it)))?;
+        let backing = plugin.backing(address).map_err(|it| failure(plugin, &it))?;
         let Some(page_bytes) = backing.size_bytes.checked_div(backing.pages.len() as u64) else {
             return Ok(());
         };
