@@ -2,6 +2,7 @@
 
 mod answers;
 mod commands;
+mod dump;
 
 #[pyo3::pymodule]
 mod _native {
@@ -15,6 +16,8 @@ mod _native {
     use crate::answers::ask;
     #[pymodule_export]
     use crate::commands::{main, refuse};
+    #[pymodule_export]
+    use crate::dump::dump_snapshot;
 
     #[pymodule_export]
     #[expect(non_upper_case_globals, reason = "Python's name for it")]

@@ -12,6 +12,8 @@ import textwrap
 import pytest
 import samples
 import vramsim
+from vramsim._record_file import Destination
+from vramsim._record_job import current_rank
 
 MIB = 1 << 20
 PRELUDE = """
@@ -82,7 +84,7 @@ def test_a_run_is_recorded_with_stacks_and_notes_that_the_viewer_ignores(cuda):
     version, total, capacity = done.stdout.split()
     snapshot = load(cuda.folder / "run.pickle")
     notes = snapshot["vramsim"]
-    assert notes.pop("device.0.name")
+    assert notes.pop("device.0.name") and notes.pop("job")
     assert notes == {
         "format": 1,
         "torch_version": version,
@@ -277,6 +279,7 @@ def test_processes_with_no_rank_keep_their_own_files(cuda):
     assert {name: found.pop(name) for name in named} == named
     assert list(found.values()) == [[5]]
     assert done.stderr.count("did not use CUDA") == 1
+    assert len({load(path)["vramsim"]["job"] for path in cuda.folder.glob("run*")}) == 1
 
 
 def test_a_failed_write_keeps_the_old_file_and_the_programs_own_error(cuda):
@@ -367,7 +370,5 @@ def test_zstd_is_refused_at_once_where_python_lacks_it(tmp_path, monkeypatch):
     ],
 )
 def test_the_name_carries_the_rank(tmp_path, monkeypatch, variables, name, expected):
-    from vramsim._record_file import Destination, current_rank
-
     monkeypatch.setattr(os, "environ", dict(item.split("=") for item in variables.split()))
     assert Destination(tmp_path / name).write({}, current_rank()).name == expected

@@ -18,6 +18,7 @@ from ._errors import Error
 from ._install import CONF_VARIABLE, read_conf
 from ._launched import INSTALL_VARIABLE, RECORD_VARIABLE
 from ._record_file import JOB_START, Destination
+from ._record_job import JOB_VARIABLE, inherited_job
 
 _BOOTSTRAP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_bootstrap")
 
@@ -93,7 +94,7 @@ def _for_recording(
         options["stacks"] = None if stacks == "none" else stacks
     recording = json.dumps([absolute, options])
     # Sharing one start time keeps a shell script's processes from replacing each other's files.
-    return {RECORD_VARIABLE: recording, JOB_START: str(job_start_ns)}
+    return {RECORD_VARIABLE: recording, JOB_START: str(job_start_ns), JOB_VARIABLE: inherited_job()}
 
 
 def _with_bootstrap(python_path: str) -> str:

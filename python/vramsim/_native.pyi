@@ -1,11 +1,12 @@
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict, type_check_only
+from typing import IO, Any, TypedDict, type_check_only
 
 __version__: str
 
 def check_allocator_conf(conf: str) -> str: ...
 def maps_pages(conf: str) -> bool: ...
 def change_allocator_settings(text: str) -> list[str]: ...
+def dump_snapshot(snapshot: dict[str, Any], file: IO[bytes]) -> None: ...
 @type_check_only
 class Launch(TypedDict):
     program: list[str]

@@ -16,7 +16,8 @@ from typing import Any, Literal
 
 from . import _record_sigterm, _record_snapshot
 from ._errors import Error
-from ._record_file import JOB_START, Destination, current_rank
+from ._record_file import JOB_START, Destination
+from ._record_job import JOB_VARIABLE, current_job, current_rank, inherited_job
 
 Stacks = Literal["python", "all"] | None
 
@@ -145,7 +146,8 @@ class Recording:
         self._options = (stacks, max_entries)
         self._torch: Any = None
         self._entered_in: int | None = None
-        self._has_exported_start = False
+        self._exported: list[str] = []
+        self._inherited_job = inherited_job()
         self._refusal: str | None = None
         self._last_complaint: str | None = None
         self._rank: int | None = None
@@ -167,8 +169,9 @@ class Recording:
             raise Error("this recording has been entered before; call vramsim.record again")
         self._torch = _import_torch()
         self._entered_in = os.getpid()
-        self._has_exported_start = JOB_START not in os.environ
-        os.environ.setdefault(JOB_START, str(self._destination.job_start_ns))
+        shared = {JOB_START: str(self._destination.job_start_ns), JOB_VARIABLE: self._inherited_job}
+        self._exported = [name for name in shared if name not in os.environ]
+        os.environ.update({name: shared[name] for name in self._exported})
         if self._torch.cuda.is_initialized():
             self._begin()
         else:
@@ -201,17 +204,22 @@ class Recording:
             self._refusal = str(error)
             return _say(f"nothing is recorded: {error}")
         self._rank = current_rank()
+        # The launcher's store may be gone by the time of a write.
+        self._job()
         if multiprocessing.parent_process():
             # A forked child ends without leaving its parent's `with`, and without `atexit`.
             multiprocessing.util.Finalize(None, self._end, (False,), exitpriority=0)
         return None
 
+    def _job(self) -> str | None:
+        return current_job(self._torch, self._rank, self._inherited_job)
+
     def _end(self, may_raise: bool) -> None:
         torch = self._torch
         if torch is None:
             return
-        if self._has_exported_start:
-            os.environ.pop(JOB_START, None)
+        for name in self._exported:
+            os.environ.pop(name, None)
         if not self._is_running():
             self._torch = None
             if self._refusal is None and self._is_main_process():
@@ -286,7 +294,7 @@ class Recording:
             snapshot = _record_snapshot.take(torch)
             failed = _record_snapshot.failed_devices(snapshot)
             notes = snapshot["vramsim"] = _record_snapshot.process_notes(
-                torch, self._rank, occasion
+                torch, self._rank, self._job(), occasion
             )
             for device in _record_snapshot.used_devices(snapshot):
                 at_failure = self._sizes.get(device) if device in failed else None

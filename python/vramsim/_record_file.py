@@ -4,22 +4,19 @@ import contextlib
 import importlib
 import multiprocessing
 import os
-import pickle
 import re
 import socket
-import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from . import _native
 from ._errors import Error
 
 # When the job began, in nanoseconds, so that its processes know each other's files from old ones.
 JOB_START = "VRAMSIM_RECORD_SINCE"
 
-# PyTorch's viewer refuses protocol 5, which is the default from Python 3.14 on.
-_PROTOCOL = 4
 # The levels are low because a dump holds the job up.
 _COMPRESSORS: dict[str, tuple[str, dict[str, int]]] = {
     ".gz": ("gzip", {"compresslevel": 3}),
@@ -27,30 +24,9 @@ _COMPRESSORS: dict[str, tuple[str, dict[str, int]]] = {
     ".zst": ("compression.zstd", {}),
 }
 _OTHER_FORMATS = (".7z", ".bz2", ".html", ".json", ".lz4", ".lzma", ".tar", ".tgz", ".zip", ".zstd")
-# Each launcher's variables for the rank and for the number of ranks, the most reliable first.
-_RANK_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("LOCAL_RANK", "WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
-)
 
 # What each process has written, and so may write again.
 _written: set[tuple[int, Path]] = set()
-
-
-def current_rank() -> int | None:
-    """This process's rank, if it is one of several."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank()) if distributed.get_world_size() > 1 else None
-    for rank_name, count_name in _RANK_VARIABLES:
-        rank = os.environ.get(rank_name, "")
-        if rank.isdecimal():
-            count = os.environ.get(count_name, "1" if rank_name == "SLURM_PROCID" else "")
-            return None if (int(rank), count) == (0, "1") else int(rank)
-    return None
 
 
 def _tagged(path: Path, tag: str) -> Path:
@@ -158,12 +134,12 @@ class Destination:
         return path
 
     def write(self, snapshot: dict[str, Any], rank: int | None) -> Path:
-        """Replaces this process's file, whole or not at all."""
+        """Replaces this process's file, whole or not at all. It uses up the snapshot's events."""
         try:
             with self._scratch() as scratch:
                 with open(scratch, "xb") as file:
                     with self._compressing(file) as stream:
-                        pickle.dump(snapshot, stream, _PROTOCOL)
+                        _native.dump_snapshot(snapshot, stream)
                     file.flush()
                     os.fsync(file.fileno())
                 with _locked(scratch.parent):

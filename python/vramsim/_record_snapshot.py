@@ -41,7 +41,7 @@ def device_notes(torch: Any, device: int) -> Notes:
     return {f"device.{device}.{key}": value for key, value in notes.items()}
 
 
-def process_notes(torch: Any, rank: int | None, occasion: str) -> Notes:
+def process_notes(torch: Any, rank: int | None, job: str | None, occasion: str) -> Notes:
     notes: Notes = {
         "format": NOTES_FORMAT,
         # As a plain string, since its own class would make the pickle import torch.
@@ -50,6 +50,8 @@ def process_notes(torch: Any, rank: int | None, occasion: str) -> Notes:
     }
     if rank is not None:
         notes["rank"] = rank
+    if job is not None:
+        notes["job"] = job
     if (conf := installed_conf()) is not None:
         notes["vramsim_conf"] = conf
     return notes
@@ -57,15 +59,10 @@ def process_notes(torch: Any, rank: int | None, occasion: str) -> Notes:
 
 def take(torch: Any) -> dict[str, Any]:
     snapshot: dict[str, Any] = torch.cuda.memory._snapshot()
-    stacks: dict[tuple[int, ...], list[Any]] = {}
     for history in snapshot["device_traces"]:
         # Each snapshot leaves a mark on every device, which would make them all look used.
         if all(event["action"] == "snapshot" for event in history):
             history.clear()
-        # PyTorch shares equal frames but not equal stacks, which are most of its file.
-        for event in history:
-            if frames := event.get("frames"):
-                event["frames"] = stacks.setdefault(tuple(map(id, frames)), frames)
     return snapshot
 
 

@@ -52,6 +52,6 @@ pub use recording::{
     BlockLifetime, Blocks, Inconsistency, InitialBlock, MAX_DEVICE_BYTES, PageSizes, Recording,
     ScratchBlock, SegmentLifetime, Segments, State, Timeline, Usage, with_free_gaps,
 };
-pub use write::{write, write_path};
+pub use write::{PickleWriter, write, write_path};
 
 type Result<T, E = ReadError> = std::result::Result<T, E>;

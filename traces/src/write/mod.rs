@@ -1,5 +1,6 @@
 //! Writes a snapshot as the pickle that PyTorch would.
 
+mod opcodes;
 mod pickler;
 
 use std::io::{self, BufWriter, Write};
@@ -7,6 +8,7 @@ use std::path::Path;
 
 use vramsim_core::{Action, BlockInfo, BlockState, SegmentInfo, SizeClass};
 
+pub use self::opcodes::PickleWriter;
 use self::pickler::Pickler;
 use crate::{
     Annotation, AtomicFile, EventDetails, Note, RecordedSettings, Snapshot, Stage, TraceEvent,
