@@ -96,6 +96,29 @@ impl<'a> AmbiguousSpan<'a> {
         }
     }
 
+    /// Plays a failure under the one explanation that its event suggests, with no copy of the
+    /// allocator. `None` if it suggests none, in which case nothing was played.
+    pub fn explain_plainly(
+        &self,
+        execution: &mut Execution<'_>,
+    ) -> Result<Option<(Vec<Explanation>, Option<Divergence>)>> {
+        let reserved_bytes =
+            execution.simulation.allocator.stats(DEVICE)?.reserved_bytes.all.current;
+        let capacities = match (self.driver_was_short, self.refusal(reserved_bytes)) {
+            _ if self.evidence.settings.collection_threshold().is_some() => return Ok(None),
+            (Some(true), Some((capacities, _))) => Some(capacities),
+            (Some(false), _) => None,
+            _ => return Ok(None),
+        };
+        let (hypothesis, cost) = self.hypotheses(execution.builder.steps.open_pool, true)[0];
+        let capacity_bytes = capacities.as_ref().map(|capacities| *capacities.start());
+        execution.set_limit(capacity_bytes.map_or(self.least_limit_bytes, |_| NO_LIMIT))?;
+        let failure = execution.play(self.span, hypothesis, capacity_bytes)?;
+        let most_bytes = *execution.simulation.allocator.equivalent_limits(DEVICE)?.end();
+        let limits = self.least_limit_bytes..=most_bytes;
+        Ok(Some((vec![Explanation { hypothesis, limits, capacities, cost }], failure)))
+    }
+
     /// Finds the explanations, and moves the execution past the span under the best of them.
     pub fn explain(
         &self,

@@ -11,6 +11,10 @@ use super::start::Start;
 use crate::compare::{Divergence, compare_final_state};
 use crate::interpreter::DEVICE;
 
+/// Each other explanation of a span takes a copy of the allocator. After this many ambiguous spans,
+/// a failure gets only its plainest, so that the time does not grow with failures times blocks.
+const FULLY_EXPLAINED_SPANS: usize = 64;
+
 /// A guess, and how far it got.
 pub(super) struct Walk {
     pub guess: Guess,
@@ -29,9 +33,18 @@ pub(super) struct Walk {
 
 impl Walk {
     pub fn new(start: &Start<'_>, guess: Guess) -> Result<Self> {
+        match Self::with_full_spans(start, guess, FULLY_EXPLAINED_SPANS)? {
+            (walk, true) => Ok(Self::with_full_spans(start, walk.guess, usize::MAX)?.0),
+            (walk, false) => Ok(walk),
+        }
+    }
+
+    /// Also says whether it ended because the plainest explanation of a failure was wrong.
+    fn with_full_spans(start: &Start<'_>, guess: Guess, count: usize) -> Result<(Self, bool)> {
         let (evidence, events) = (start.evidence, &*start.evidence.recording.events);
         let mut execution = Execution::new(start, &guess)?;
         let (mut ambiguous_spans, mut floor_bytes, mut failure) = (Vec::new(), 0, None);
+        let mut was_too_plain = false;
         for span in evidence.spans() {
             // No request polls for finished frees inside a pool's scope, so a free that completes
             // there needs an explanation too.
@@ -42,8 +55,13 @@ impl Walk {
                 floor_bytes = floor_bytes.max(execution.least_limit_bytes()?);
                 execution.transcript = None;
                 let ambiguous = AmbiguousSpan::new(evidence, &guess, &span, floor_bytes);
+                let is_late = ambiguous_spans.len() >= count;
+                let plain = is_late.then(|| ambiguous.explain_plainly(&mut execution));
+                let plain = plain.transpose()?.flatten();
+                was_too_plain = matches!(plain, Some((_, Some(_))));
                 let explanations;
-                (explanations, failure) = ambiguous.explain(&mut execution)?;
+                (explanations, failure) =
+                    plain.map_or_else(|| ambiguous.explain(&mut execution), Ok)?;
                 execution.set_limit(NO_LIMIT)?;
                 ambiguous_spans.push(Explained { start: span.events.start, explanations });
             } else {
@@ -62,7 +80,8 @@ impl Walk {
             let stats = Box::new(execution.simulation.allocator.stats(DEVICE)?);
             whole = execution.transcript.map(|transcript| (transcript, stats));
         }
-        Ok(Self { guess, ambiguous_spans, floor_bytes, scopes, failure, segments, whole })
+        let walk = Self { guess, ambiguous_spans, floor_bytes, scopes, failure, segments, whole };
+        Ok((walk, was_too_plain))
     }
 
     pub fn is_exact(&self) -> bool {

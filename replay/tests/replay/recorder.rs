@@ -140,3 +140,25 @@ fn a_snapshot_is_consistent_while_another_thread_allocates() {
     });
     snapshots.iter().for_each(|snapshot| drop(assert_exact(snapshot)));
 }
+
+#[test]
+fn hundreds_of_survived_failures_replay_and_still_show_the_size() {
+    const SIZE_BYTES: u64 = 100 << 20;
+    for conf in ["", "expandable_segments:True", "max_split_size_mb:20"] {
+        for is_limit in [true, false] {
+            let (allocator, mut recorder) = (allocator(conf), Recorder::default());
+            recorder.record(&allocator, usize::MAX).unwrap();
+            match is_limit {
+                true => allocator.set_limit(DEVICE, Some(SIZE_BYTES)).unwrap(),
+                false => allocator.driver().set_outside_bytes(DEVICE, (8 << 30) - SIZE_BYTES),
+            }
+            let _held: Vec<_> = (0..8).map(|seed| churn(&allocator, seed, Tag::NONE)).collect();
+            let snapshot = recorder.snapshot(&allocator, conf).unwrap();
+            let replayed = replay(&snapshot, DEVICE, &Options::default()).unwrap().unwrap();
+            let (bounds, name) = (&replayed.inferred.bounds, format!("{conf} {is_limit}"));
+            assert!(replayed.first_divergence.is_none(), "{name}: {:?}", replayed.first_divergence);
+            assert!(replayed.stats.num_ooms > 100, "{name}");
+            assert!(bounds.iter().any(|it| it.bytes.contains(&SIZE_BYTES)), "{name}: {bounds:?}");
+        }
+    }
+}
