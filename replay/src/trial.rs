@@ -54,8 +54,8 @@ pub struct Trial<'a> {
     /// What a search does whose largest kernel wants more than is offered. No recording shows what
     /// the next largest wants, so it takes either all that is offered, or nothing.
     pub takes_whole_offer: bool,
-    /// Whether to end at the first request that fails.
-    pub stops_at_failure: bool,
+    /// It ends once this many requests have failed.
+    pub most_failures: u64,
     /// Whether to fill [`TrialResult::history`] and [`TrialResult::segments`].
     pub keeps_history: bool,
 }
@@ -94,7 +94,7 @@ impl Trial<'_> {
             seed: 0,
             addresses_from: None,
             keeps_start_layout: true,
-            stops_at_failure: false,
+            most_failures: u64::MAX,
             keeps_history: false,
         }
     }
@@ -109,7 +109,7 @@ impl Trial<'_> {
         let opened = (self.opening_events > 0)
             .then(|| program.entries.partition_point(|entry| entry.event < self.opening_events));
         for (index, entry) in program.entries.iter().enumerate() {
-            if first_failure.is_some() && self.stops_at_failure {
+            if simulation.failures >= self.most_failures {
                 break;
             }
             let search = self.within_offer(&simulation, &entry.step)?;

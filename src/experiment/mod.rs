@@ -27,6 +27,8 @@ pub(crate) const DRIVER_POOL_ERROR: f64 = 0.1;
 const MOST_TRIALS: usize = 25;
 /// Long recordings get fewer, so that all of them take about this many steps.
 const STEP_BUDGET: usize = 8_000_000;
+/// A trial ends after this many failures beyond the recorded ones. Each walks the whole cache.
+const MOST_NEW_FAILURES: u64 = 200;
 
 type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -91,6 +93,11 @@ impl<'a> Experiment<'a> {
         *self.tensor_bytes.get_or_init(|| self.program.needed_bytes().fold(start_bytes(), u64::max))
     }
 
+    /// Whether the tensors alone fit. If not, every trial fails under any settings.
+    pub fn could_fit(&self) -> bool {
+        self.size.bound_bytes().is_none_or(|size_bytes| self.tensor_bytes() <= size_bytes)
+    }
+
     /// How many trials a verdict takes.
     pub fn full_trials(&self) -> usize {
         self.useful_trials((STEP_BUDGET / self.program.steps().max(1)).clamp(3, MOST_TRIALS) | 1)
@@ -127,8 +134,11 @@ impl<'a> Experiment<'a> {
         let kind = |settings: &Settings| (settings.backend(), settings.expandable_segments());
         let mut trial = Trial::new(self.settings.clone());
         (trial.capacity_bytes, trial.limit_bytes, trial.seed) = (size.capacity, size.limit, seed);
-        (trial.opening_events, trial.stops_at_failure) =
-            (self.run.opening_events, self.stops_at_failure);
+        trial.opening_events = self.run.opening_events;
+        trial.most_failures = match self.stops_at_failure {
+            true => 1,
+            false => self.run.survived_failures as u64 + MOST_NEW_FAILURES,
+        };
         trial.caps_workspaces |= self.run.allocator != AllocatorKind::Pytorch;
         let is_native = !self.run.replay.is_of_compact();
         trial.addresses_from = (seed == 0 && is_native && self.is_recorded_allocator())
@@ -151,7 +161,8 @@ impl<'a> Experiment<'a> {
     }
 
     pub fn outcomes(&self, trials: usize) -> Result<Outcomes> {
-        let seeds = (0..self.useful_trials(trials) as u64).into_par_iter();
+        let trials = if self.could_fit() { self.useful_trials(trials) } else { 1 };
+        let seeds = (0..trials as u64).into_par_iter();
         let results = seeds.map(|seed| self.trial(seed, self.size).run(&self.program));
         let has_same_room = |peak_bytes| self.size.bound_bytes().is_none_or(|it| it >= peak_bytes);
         let is_as_recorded = self.size.source != SizeSource::Given && self.is_recorded_allocator()

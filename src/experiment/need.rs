@@ -76,7 +76,7 @@ impl Experiment<'_> {
         let mut peak_bytes = 0;
         for seed in seeds {
             let mut trial = self.trial(seed, self.size.resized(size_bytes));
-            trial.stops_at_failure = true;
+            trial.most_failures = 1;
             let result = trial.run(&self.program)?;
             if result.first_failure.is_some() {
                 return Ok(None);

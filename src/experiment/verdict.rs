@@ -50,7 +50,7 @@ pub(crate) struct Judgement {
 impl Experiment<'_> {
     pub fn judge(&self, outcomes: &Outcomes) -> Result<Judgement> {
         let (fits, gaps) = (outcomes.fits(), &self.run.gaps);
-        let could_fit = self.size.bound_bytes().is_none_or(|size| self.tensor_bytes() <= size);
+        let could_fit = self.could_fit();
         let is_close = outcomes.disagree() || could_fit && self.is_within_error(fits)?;
         let is_in_doubt = match fits {
             true => Gap::before_end(gaps).is_some(),
@@ -75,10 +75,9 @@ impl Experiment<'_> {
 
     /// Whether these requests surely fit if PyTorch's settings are replaced by expandable segments.
     pub fn fits_with_expandable(&self) -> std::result::Result<bool, JobError> {
-        let could_fit = self.size.bound_bytes().is_none_or(|size| self.tensor_bytes() <= size);
         let is_of_pytorch =
             self.run.allocator == AllocatorKind::Pytorch && self.settings.backend().is_in_pytorch();
-        if !could_fit || !is_of_pytorch || self.settings.expandable_segments() {
+        if !self.could_fit() || !is_of_pytorch || self.settings.expandable_segments() {
             return Ok(false);
         }
         let mut other = Self::new(self.run, Some("expandable_segments:True"), self.size)?;

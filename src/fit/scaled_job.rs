@@ -57,9 +57,8 @@ impl ScaledJob<'_> {
     pub fn try_batch(&self, batch: u64) -> Result<Batch> {
         let experiment = self.at(batch);
         let peak_requested = experiment.tensor_bytes();
-        let could_fit = experiment.size.bound_bytes().is_none_or(|size| peak_requested <= size);
         let trials = (STEP_BUDGET / experiment.program.steps().max(1)).clamp(1, MOST_TRIALS) | 1;
-        let outcomes = experiment.outcomes(if could_fit { trials } else { 1 })?;
+        let outcomes = experiment.outcomes(trials)?;
         let (judged, stats) = (experiment.judge(&outcomes)?, &outcomes.typical().1.stats);
         Ok(Batch {
             batch,

@@ -23,6 +23,9 @@ use crate::job::{AllocatorKind, FatalOom, Gap, JobError, Place, Run, Size, check
 
 /// How many of the best single settings are tried in pairs.
 const PAIRED: usize = 3;
+const MOST_CHOICES: usize = 26;
+/// A quick search tries only the likeliest settings if the tensors alone do not fit.
+const MOST_HOPELESS_CHOICES: usize = 5;
 /// About how many trials it takes to find one candidate's smallest size.
 const TRIALS_PER_SEARCH: usize = 8;
 /// In a longer job, only the candidates that the advice quotes get all of their trials.
@@ -138,10 +141,19 @@ impl<'a> Search<'a> {
             Ok((candidate, fresh_peak_bytes))
         });
         let (results, fresh_peaks): (_, Vec<_>) = as_recorded.collect::<Result<_, JobError>>()?;
+        let is_hopeless = |run| {
+            experiment(run, &run.conf, question).is_ok_and(|it| {
+                let most_bytes = it.most_size_bytes().or(it.size.bound_bytes());
+                most_bytes.is_some_and(|bytes| it.tensor_bytes() > bytes)
+            })
+        };
+        let is_brief = question.is_quick && runs.iter().any(is_hopeless);
+        let most_choices = if is_brief { MOST_HOPELESS_CHOICES } else { MOST_CHOICES };
         Ok(Self {
             runs,
             question,
-            most_choices: (budget_steps / (TRIALS_PER_SEARCH * steps.max(1))).clamp(4, 26),
+            most_choices: (budget_steps / (TRIALS_PER_SEARCH * steps.max(1)))
+                .clamp(4, most_choices),
             is_short: steps <= MOST_FULLY_TRIED_STEPS,
             recorded: Tried {
                 choice: Choice::recorded_in(&runs[0]),

@@ -32,7 +32,9 @@ pub(super) fn add_typical_trial(
     let mut trial = experiment.trial(seed, size);
     trial.keeps_history = true;
     // The job would end there, unless its recording shows otherwise.
-    trial.stops_at_failure = experiment.judge(&outcomes)?.verdict != Verdict::MaySurvive;
+    if experiment.judge(&outcomes)?.verdict != Verdict::MaySurvive {
+        trial.most_failures = 1;
+    }
     let is_replaced = |gap: &Gap| *gap == Gap::End && !outcomes.fits();
     if !experiment.run.gaps.iter().all(is_replaced) {
         snapshot.notes.insert(SOURCE.to_owned(), Note::Text("part".into()));
