@@ -223,6 +223,8 @@ pub struct Comparison {
     pub ends_in_oom: bool,
     /// Whether the recording lacks some other part of the job, which may need more.
     pub is_partial: bool,
+    /// Whether the figures of the best settings are rough, as under `cudaMallocAsync`.
+    pub estimate: bool,
     /// How the unchanged job does, if the user asked about another size.
     pub as_recorded: Option<AsRecorded>,
 }
@@ -230,8 +232,9 @@ pub struct Comparison {
 /// How a job does under its recorded settings, at a size that the user gave.
 #[derive(Clone, Copy, Debug, Display, PartialEq, Serialize)]
 #[display(
-    "As it is, {} {} in {size}. ",
+    "As it is, {} {}{} in {size}. ",
     subject(*is_partial).to_lowercase(),
+    if *is_uncertain { "probably " } else { "" },
     if *fits { self::fits(*ends_in_oom) } else { "would not fit" }
 )]
 #[non_exhaustive]
@@ -240,6 +243,8 @@ pub struct AsRecorded {
     pub fits: bool,
     /// The size.
     pub size: Mebibytes,
+    /// Whether the recorded requests may well do the opposite.
+    pub is_uncertain: bool,
     #[serde(skip)]
     ends_in_oom: bool,
     #[serde(skip)]
@@ -270,12 +275,14 @@ impl Comparison {
         format!("{}{verb} {}.", or_empty(&self.as_recorded), self.name())
     }
 
-    fn later(&self) -> &'static str {
-        match self.ends_in_oom {
+    fn later(&self) -> String {
+        let rough = if self.estimate { " That is an estimate, typically within 10%." } else { "" };
+        let rest = match self.ends_in_oom {
             true => " The recording ends at the failure, so later steps may need more.",
             false if self.is_partial => " The whole job may need more.",
             false => "",
-        }
+        };
+        format!("{rough}{rest}")
     }
 }
 

@@ -76,10 +76,14 @@ fn about_settings(all: &[DeviceReport], device: &DeviceReport, failure: Option<&
     let (ends_in_oom, is_partial) = (ends_in_oom(all), is_partial(all));
     let size = device.size.bound_bytes().map(Mebibytes);
     let already_fits = all.iter().all(|device| device.recorded.fits);
+    let is_uncertain = match already_fits {
+        true => all.iter().any(|device| device.recorded.is_close),
+        false => all.iter().all(|device| device.recorded.verdict != Verdict::Fails),
+    };
     // After a failure, it is no news that the unchanged job does not fit.
     let as_recorded = size
         .filter(|_| device.size.source == SizeSource::Given && (already_fits || failure.is_none()))
-        .map(|size| AsRecorded { fits: already_fits, size, ends_in_oom, is_partial });
+        .map(|size| AsRecorded { fits: already_fits, size, is_uncertain, ends_in_oom, is_partial });
     // A saving is that of the most that any device takes.
     let all_fit = already_fits && all.iter().all(|device| device.best().fits);
     let compared = if all_fit { all } else { std::slice::from_ref(device) };
@@ -92,6 +96,7 @@ fn about_settings(all: &[DeviceReport], device: &DeviceReport, failure: Option<&
         recorded_peak: most(|device| device.recorded.peak_reserved),
         ends_in_oom,
         is_partial,
+        estimate: winner.estimate,
         as_recorded,
     };
     match size {

@@ -92,7 +92,9 @@ fn follow(case: &Case, advice: &Value, recorded: &RealRun, name: &str) -> bool {
     };
     let is_kept = match kind {
         "tensors-do-not-fit" => bytes("tensors") <= case.whole.peak_requested,
-        _ if advice["is_partial"] == true || advice["is_uncertain"] == true => return false,
+        _ if ["is_partial", "is_uncertain", "estimate"].iter().any(|key| advice[key] == true) => {
+            return false;
+        }
         "use-settings-to-fit" | "install" => {
             gets_through(case.limit) && gets_through(bytes("needs"))
         }
@@ -154,12 +156,21 @@ fn all_commands_agree_on_each_figure() {
         let (job, question) = (job_of(&recorded), case.question(None));
         let (explained, tuned) = (explained(&job, &question), tuned(&job, &question));
         let (device, candidates) = (&tuned["devices"][0], list(&tuned["devices"][0]["candidates"]));
-        assert_eq!(list(&explained["remedies"]).len(), candidates.len(), "{name}");
-        for (remedy, candidate) in list(&explained["remedies"]).iter().zip(candidates) {
+        assert!(list(&explained["remedies"]).len() >= 5, "{name}");
+        for remedy in list(&explained["remedies"]) {
+            // Where nothing can fit, `explain` tries fewer settings, and so other pairs of them.
+            let Some(candidate) = candidates.iter().find(|it| it["conf"] == remedy["conf"]) else {
+                assert_eq!(remedy["fits"], false, "{name}");
+                continue;
+            };
             let mut remedy = remedy.clone();
             remedy.as_object_mut().unwrap().remove("effect");
             assert_eq!(&remedy, candidate, "{name}");
         }
+        assert!(
+            tuned["fits"] == false || explained["remedies"][0]["conf"] == tuned["conf"],
+            "{name}"
+        );
         let advised = kinds(&explained["advice"]);
         let is_shared = |kind: &&str| advised.contains(kind) || *kind == "run-explain";
         assert!(kinds(&tuned["advice"]).iter().all(is_shared), "{name}: {advised:?}");
