@@ -1,5 +1,6 @@
 //! Reads a job from files, folders of ranks, standard input and bytes in memory.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek};
 use std::path::{Path, PathBuf};
@@ -101,11 +102,13 @@ pub fn job(input: &Input, observer: &dyn Observer) -> Result<Job, JobError> {
         return snapshot(input, observer).map(Job::from);
     };
     let mut files = RankFiles::default();
-    let add = |file: &Input, name: &str| {
-        let read = snapshot(file, observer).map(|it| files.add(file, name, it));
-        read.or_else(|error| files.add_unread(name, error))
-    };
-    for name in read_folder(folder, add)? {
+    for (name, file) in files_in(folder)? {
+        match snapshot(&file, observer) {
+            Ok(snapshot) => files.add(&file, &name, snapshot),
+            Err(error) => files.failed.push((name, error)),
+        }
+    }
+    for (name, _) in files.take_strays() {
         observer.note(&format!("{name} is not a snapshot, and was left out"));
     }
     let job = files.into_job()?;
@@ -115,12 +118,11 @@ pub fn job(input: &Input, observer: &dyn Observer) -> Result<Job, JobError> {
     Ok(job)
 }
 
-/// The snapshots among several files, and the files that should have been snapshots.
+/// The snapshots among several files, and the names and errors of the files that were not read.
 #[derive(Default)]
 struct RankFiles {
     read: Vec<Rank>,
-    unread: Vec<UnreadRank>,
-    first_error: Option<JobError>,
+    failed: Vec<(String, JobError)>,
 }
 
 impl RankFiles {
@@ -130,26 +132,33 @@ impl RankFiles {
         self.read.push(rank);
     }
 
-    /// Keeps the error of a damaged snapshot, and returns any other.
-    fn add_unread(&mut self, name: &str, error: JobError) -> Result<(), JobError> {
-        let JobError::Input(_, cause) = &error else { return Err(error) };
-        let is_rank = match cause {
-            ReadError::Io(cause) if cause.kind() == io::ErrorKind::NotFound => false,
-            ReadError::CutOff { format: "pickle" } => true,
-            _ => is_named_as_snapshot(name),
+    /// Takes out the failures that are not those of a rank's file.
+    fn take_strays(&mut self) -> Vec<(String, JobError)> {
+        let without_digits = |name: &str| name.replace(|it: char| it.is_ascii_digit(), "");
+        let names = self.read.iter().filter_map(|rank| rank.name.as_deref());
+        let patterns: HashSet<_> = names.map(without_digits).collect();
+        let is_stray = |(name, error): &mut (String, JobError)| match cause_of(error) {
+            Some(ReadError::Io(cause)) if cause.kind() == io::ErrorKind::NotFound => true,
+            Some(ReadError::CutOff { format: "pickle" }) => false,
+            _ => !is_named_as_snapshot(name) && !patterns.contains(&without_digits(name)),
         };
-        if !is_rank {
-            return Err(error);
-        }
-        self.unread.push(UnreadRank { name: name.to_owned(), reason: cause.to_string() });
-        self.first_error.get_or_insert(error);
-        Ok(())
+        self.failed.extract_if(.., is_stray).collect()
     }
 
-    fn into_job(self) -> Result<Job, JobError> {
-        let error = self.first_error.filter(|_| self.read.is_empty());
-        error.map_or_else(|| Ok(Job::newest_of(self.read, self.unread)), Err)
+    fn into_job(mut self) -> Result<Job, JobError> {
+        if self.read.is_empty() && !self.failed.is_empty() {
+            return Err(self.failed.swap_remove(0).1);
+        }
+        let unread = self.failed.into_iter().map(|(name, error)| UnreadRank {
+            name,
+            reason: cause_of(&error).map_or_else(|| error.to_string(), ReadError::to_string),
+        });
+        Ok(Job::newest_of(self.read, unread.collect()))
     }
+}
+
+fn cause_of(error: &JobError) -> Option<&ReadError> {
+    if let JobError::Input(_, cause) = error { Some(cause) } else { None }
 }
 
 /// Reads any mix of snapshots, logs and folders of them, and tells them apart by their contents.
@@ -159,8 +168,17 @@ pub fn job_and_logs(
 ) -> Result<(Job, Vec<Log>), JobError> {
     let mut sorter = Sorter { observer, snapshots: <_>::default(), logs: vec![], useless: vec![] };
     inputs.iter().try_for_each(|input| sorter.add(input))?;
-    let Sorter { mut snapshots, logs, useless, .. } = sorter;
-    if let ([only], []) = (snapshots.read.as_mut_slice(), snapshots.unread.as_slice()) {
+    let Sorter { mut snapshots, logs, mut useless, .. } = sorter;
+    for (name, error) in snapshots.take_strays() {
+        match cause_of(&error) {
+            Some(ReadError::NotASnapshot(FileKind::Empty)) => {
+                useless.push(format!("{name} (empty)"));
+            }
+            _ if inputs.iter().any(|input| input.name() == name) => return Err(error),
+            _ => useless.push(name),
+        }
+    }
+    if let ([only], []) = (snapshots.read.as_mut_slice(), snapshots.failed.as_slice()) {
         *only = Rank::new(None, std::mem::take(&mut only.snapshot));
     }
     let (job, useless) = (snapshots.into_job()?, useless.join(", "));
@@ -174,22 +192,15 @@ pub fn job_and_logs(
     Ok((job, logs))
 }
 
-/// Gives `add` each file that is not hidden, with rank2 before rank10. Returns those it refused.
-fn read_folder(
-    folder: &Path,
-    mut add: impl FnMut(&Input, &str) -> Result<(), JobError>,
-) -> Result<Vec<String>, JobError> {
+/// The files that are not hidden, by name, with rank2 before rank10.
+fn files_in(folder: &Path) -> Result<Vec<(String, Input)>, JobError> {
     let entries = folder.read_dir().and_then(Iterator::collect::<io::Result<Vec<_>>>);
     let mut entries = entries.map_err(|cause| Input::Path(folder.into()).error(cause))?;
     entries.sort_by_key(|entry| (entry.file_name().len(), entry.file_name()));
-    let mut left_out = Vec::new();
-    for entry in entries.iter().filter(|entry| entry.path().is_file()) {
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if !name.starts_with('.') && add(&Input::Path(entry.path()), &name).is_err() {
-            left_out.push(name);
-        }
-    }
-    Ok(left_out)
+    let files = entries.iter().filter(|entry| entry.path().is_file());
+    let named =
+        files.map(|it| (it.file_name().to_string_lossy().into_owned(), Input::Path(it.path())));
+    Ok(named.filter(|(name, _)| !name.starts_with('.')).collect())
 }
 
 fn is_named_as_snapshot(name: &str) -> bool {
@@ -209,15 +220,11 @@ impl Sorter<'_> {
     fn add(&mut self, input: &Input) -> Result<(), JobError> {
         match input {
             Input::Path(folder) if folder.is_dir() => {
-                let mut files = 0;
-                let left_out = read_folder(folder, |file, name| {
-                    files += 1;
-                    self.add_file(file, name)
-                })?;
-                if files == 0 {
+                let files = files_in(folder)?;
+                if files.is_empty() {
                     return refuse(format!("{}: the folder has no files; {WANTED}", input.name()));
                 }
-                self.useless.extend(left_out);
+                files.iter().for_each(|(name, file)| self.add_file(file, name));
                 return Ok(());
             }
             Input::Path(text) if !text.exists() => {
@@ -233,10 +240,11 @@ impl Sorter<'_> {
             }
             _ => {}
         }
-        self.add_file(input, &input.name())
+        self.add_file(input, &input.name());
+        Ok(())
     }
 
-    fn add_file(&mut self, input: &Input, name: &str) -> Result<(), JobError> {
+    fn add_file(&mut self, input: &Input, name: &str) {
         let mut add = || {
             if input.size_bytes().is_some() || matches!(input, Input::Bytes(..)) {
                 return self.sort(input, name, input.size_bytes(), || input.open());
@@ -246,7 +254,9 @@ impl Sorter<'_> {
             let size_bytes = io::copy(&mut pipe, &mut &copy)?;
             self.sort(input, name, Some(size_bytes), || Ok((&copy).rewind().map(|()| &copy)?))
         };
-        add().or_else(|cause| self.snapshots.add_unread(name, input.error(cause)))
+        if let Err(cause) = add() {
+            self.snapshots.failed.push((name.to_owned(), input.error(cause)));
+        }
     }
 
     fn sort<R: Read>(
@@ -263,15 +273,12 @@ impl Sorter<'_> {
             }
             Err(error) => error,
         };
-        let may_be_useless = !is_named_as_snapshot(name);
-        let is_empty = matches!(error, ReadError::NotASnapshot(FileKind::Empty));
         let is_text =
             matches!(error, ReadError::NotASnapshot(FileKind::Text | FileKind::OtherJson(_)));
         // A log in JSON lines reads as a damaged snapshot, so every failure is tried as a log.
         match Log::read(name, open()?) {
             Ok(log) if !log.is_empty() => self.logs.push(log),
-            _ if is_empty && may_be_useless => self.useless.push(format!("{name} (empty)")),
-            Ok(_) if is_text && may_be_useless => self.useless.push(name.to_owned()),
+            Ok(_) if is_text && !is_named_as_snapshot(name) => self.useless.push(name.to_owned()),
             Err(as_log) if is_text => return Err(as_log),
             _ => return Err(error),
         }

@@ -69,6 +69,24 @@ fn a_truncated_rank_is_named_and_the_rest_give_no_plain_yes() {
 }
 
 #[test]
+fn a_damaged_file_is_a_rank_if_it_is_named_like_one_that_was_read() {
+    let (context, packed) =
+        (TestContext::new(), std::fs::read(sample("graphs_and_pools.default")).unwrap());
+    context.write("job/gpu9.xz", &packed);
+    context.write("job/weights.xz", &packed[..100]);
+    context.run("whatif job --gpu=T4").assert_says(0, "It fits");
+    for damaged in [&packed[..packed.len() / 2], &[]] {
+        context.write("job/gpu10.xz", damaged);
+        for line in ["whatif job", "explain job", "explain job/gpu9.xz job/gpu10.xz"] {
+            let said = context.run(&format!("{line} --gpu=T4"));
+            said.assert_says(0, "cannot tell");
+            said.assert_says(0, "gpu10.xz was left out");
+        }
+    }
+    context.run("explain job/gpu9.xz job/weights.xz").assert_refused("cut off");
+}
+
+#[test]
 fn only_the_newest_job_in_a_folder_is_read() {
     let (context, mut newer) = (TestContext::new(), noted(&[("job", text("a"))]));
     let mut older = noted(&[("job", text("b"))]);
