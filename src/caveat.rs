@@ -155,8 +155,12 @@ pub enum Caveat {
     // About scaling a call site.
     #[display(
         "The backward pass has no stacks. {} of it changed too, as the gradients of edited blocks, \
-         going by their sizes and places. {} of the same sizes did not.",
-        counted(*changed, "block"), counted(*unchanged, "other block")
+         going by their sizes and places.{}",
+        counted(*changed, "block"),
+        match *unchanged {
+            0 => String::new(),
+            count => format!(" {} of the same sizes did not.", counted(count, "other block")),
+        }
     )]
     BackwardBlocks { changed: usize, unchanged: usize },
     #[display(
