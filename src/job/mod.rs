@@ -50,7 +50,7 @@ pub enum JobError {
     #[error("{place}: {cause}")]
     Unreadable {
         /// Which one.
-        place: Place,
+        place: Box<Place>,
         /// What is wrong with it.
         cause: ReplayError,
     },
@@ -285,7 +285,7 @@ impl<'a> Run<'a> {
         version: Option<TorchVersion>,
     ) -> Result<Option<Self>, JobError> {
         let (place, snapshot) = (rank.place(device), &rank.snapshot);
-        let unreadable = |cause| JobError::Unreadable { place: place.clone(), cause };
+        let unreadable = |cause| JobError::Unreadable { place: place.clone().into(), cause };
         let (noted, replay) =
             RecordedMetadata::replay(snapshot, device, version).map_err(unreadable)?;
         let (Some(replay), version) = (replay, noted.rules) else { return Ok(None) };

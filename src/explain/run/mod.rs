@@ -160,7 +160,7 @@ impl<'a> Subject<'a> {
         let ooms = self.study_history(run, &mut sites, &mut device);
         Ok((
             device,
-            ooms.map_err(|cause| JobError::Unreadable { place: self.place.clone(), cause })?,
+            ooms.map_err(|cause| JobError::Unreadable { place: self.place.clone().into(), cause })?,
         ))
     }
 
