@@ -29,13 +29,17 @@ impl CachedSizes {
     }
 
     pub fn largest_page_bytes(&self, settings: &Settings) -> u64 {
-        let granularity_bytes = self.0.map_or(1, |sizes| sizes.granularity_bytes);
-        settings.compact_page_bytes().next_multiple_of(granularity_bytes)
+        self.round(settings.compact_page_bytes())
+    }
+
+    /// The least size from this one up that the device makes pages of.
+    pub fn round(&self, page_bytes: u64) -> u64 {
+        page_bytes.next_multiple_of(self.0.map_or(1, |sizes| sizes.granularity_bytes))
     }
 }
 
 impl Settings {
-    /// The size of `compact`'s pages, unless memory is short or the job keeps emptying the cache.
+    /// The size of `compact`'s pages, unless memory is short or the job has earned larger ones.
     pub fn compact_page_bytes(&self) -> u64 {
         self.compact_page_bytes.unwrap_or(USUAL_PAGE_BYTES)
     }

@@ -55,6 +55,10 @@ impl Accounting {
         self.in_use.total(ACTIVE_BYTES)
     }
 
+    pub fn allocated_count(&self) -> u64 {
+        self.in_use.total(0)
+    }
+
     pub fn reset_peaks(&mut self) {
         self.stats.reset_peaks();
         self.in_use.reset_peaks();

@@ -143,6 +143,11 @@ impl Heap {
         self.last_serial
     }
 
+    /// How many of those blocks have been freed. It wraps too.
+    pub fn free_count(&self) -> u32 {
+        self.last_serial.wrapping_sub(self.accounting.allocated_count() as u32)
+    }
+
     pub fn reserved_bytes(&self) -> u64 {
         self.accounting.stats.reserved_bytes.all.current
     }

@@ -235,6 +235,34 @@ fn a_job_that_flushes_in_every_step_gets_larger_pages() {
     assert!(rig.stats().reserved_bytes.all.peak <= 10_200 * MIB);
 }
 
+/// Takes 200 blocks of 64 MiB, with or without a free between them, and counts the pages.
+fn pages_to_grow(rig: &Rig, frees: bool) -> u64 {
+    let _kept = [(); 200].map(|()| {
+        drop(frees.then(|| rig.bytes(512)));
+        rig.mib(64)
+    });
+    rig.sim.call_count_of(Call::CreatePhysical)
+}
+
+#[test]
+fn a_job_that_grows_between_frees_gets_larger_pages_where_there_is_room() {
+    // 64 blocks make the first 4 GiB, and then the small block's page stays where it is.
+    assert_eq!(pages_to_grow(&under_pytorch(), true), 1 + 64 * 16 + 136 * 4);
+    assert_eq!(pages_to_grow(&under_pytorch(), false), 200 * 16);
+    assert_eq!(pages_to_grow(&under_pytorch().limited(24 << 10), true), 200 * 16);
+    assert_eq!(pages_to_grow(&on_a_large_device("page_size_mb:4"), true), 200 * 16);
+}
+
+#[test]
+fn idle_pages_of_either_size_serve_before_new_ones() {
+    let rig = on_a_large_device("slack_fraction:0");
+    let mut blocks = Vec::from([(); 128].map(|()| (rig.bytes(512), Some(rig.mib(64))).1));
+    let reserved_mib = rig.reserved_mib();
+    blocks.iter_mut().step_by(2).for_each(|block| *block = None);
+    let _joined = [(); 4].map(|()| rig.mib(1024));
+    assert!(rig.reserved_mib() <= reserved_mib + 16);
+}
+
 #[test]
 fn thousands_of_streams_do_not_use_up_the_addresses() {
     let rig = under_pytorch();

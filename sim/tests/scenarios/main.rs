@@ -3,6 +3,7 @@
 
 mod files;
 mod format;
+mod large_pages;
 mod rules;
 mod search;
 mod waits;

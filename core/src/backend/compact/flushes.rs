@@ -52,6 +52,11 @@ pub struct Flushes {
 }
 
 impl Flushes {
+    /// Whether no flush has shown that pages of this size keep too much.
+    pub fn allows(&self, page_bytes: u64) -> bool {
+        self.most_page_bytes.is_none_or(|most_bytes| page_bytes <= most_bytes)
+    }
+
     /// Notes a flush, before which `peak_bytes` was reserved, out of `bound_bytes` at most.
     pub fn note(&mut self, heap: &Heap, peak_bytes: u64, bound_bytes: u64) {
         let requests = heap.request_count().wrapping_sub(self.requests);

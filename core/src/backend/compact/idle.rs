@@ -1,11 +1,13 @@
 //! The pages that could move now: those that lie wholly inside a free block of the default pool.
 
+use std::borrow::Borrow;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
 use super::aliases::Aliases;
 use super::progress::{Freed, Progress};
+use crate::backend::page_size::USUAL_PAGE_BYTES;
 use crate::device::PhysicalHandle;
 use crate::heap::{AllocParams, BlockId, Heap, PoolSlot};
 use crate::{SizeClass, Stream};
@@ -38,6 +40,26 @@ fn free_blocks(heap: &Heap, size_bytes: u64) -> impl Iterator<Item = BlockId> {
     free.filter(|&id| heap.blocks[id].is_expandable)
 }
 
+/// The runs of pages of this size, as a request on `stream` finds them.
+pub fn runs(
+    heap: &Heap,
+    progress: &Progress,
+    stream: Stream,
+    page_bytes: u64,
+) -> impl Iterator<Item = IdleRun> {
+    let is_one_size = !heap.has_had_pages_other_than(page_bytes);
+    let has_size = move |&block: &BlockId| is_one_size || heap.range_of(block).1 == page_bytes;
+    free_blocks(heap, page_bytes).filter(has_size).filter_map(move |block| {
+        let freed = Freed { stream: heap.arena_of(block).stream, stamp: heap.blocks[block].stamp };
+        let needs_wait = !progress.is_safe_for(stream, freed);
+        Some(IdleRun { pages: heap.whole_pages(block)?, block, freed, needs_wait })
+    })
+}
+
+pub fn size_bytes(runs: impl IntoIterator<Item: Borrow<IdleRun>>) -> u64 {
+    runs.into_iter().map(|run| run.borrow().pages.end - run.borrow().pages.start).sum()
+}
+
 impl IdlePages {
     /// The pages of this size that the request may take.
     pub fn find(
@@ -48,14 +70,7 @@ impl IdlePages {
         page_bytes: u64,
         may_wait: bool,
     ) -> Self {
-        let is_one_size = !heap.has_had_pages_other_than(page_bytes);
-        let has_size = |&block: &BlockId| is_one_size || heap.range_of(block).1 == page_bytes;
-        let runs = free_blocks(heap, page_bytes).filter(has_size).filter_map(|block| {
-            let freed =
-                Freed { stream: heap.arena_of(block).stream, stamp: heap.blocks[block].stamp };
-            let needs_wait = !progress.is_safe_for(params.stream, freed);
-            Some(IdleRun { pages: heap.whole_pages(block)?, block, freed, needs_wait })
-        });
+        let runs = runs(heap, progress, params.stream, page_bytes);
         let (runs, withheld) = runs.partition(|run| may_wait || !run.needs_wait);
         let mut idle = Self { page_bytes, runs, withheld, by_handle: FxHashMap::default() };
         idle.runs.sort_unstable_by_key(|run| run.pages.start);
@@ -86,13 +101,16 @@ impl IdlePages {
     }
 
     pub fn size_bytes(&self) -> u64 {
-        self.runs.iter().map(|run| run.pages.end - run.pages.start).sum()
+        size_bytes(&self.runs)
     }
 
-    /// The same with those that are withheld.
-    pub fn movable_bytes(&self) -> u64 {
-        self.withheld.iter().map(|run| run.pages.end - run.pages.start).sum::<u64>()
-            + self.size_bytes()
+    /// The same with those that are withheld, and those of other sizes.
+    pub fn movable_bytes(&self, heap: &Heap) -> u64 {
+        if !heap.has_had_pages_other_than(self.page_bytes) {
+            return size_bytes(&self.withheld) + self.size_bytes();
+        }
+        let runs = free_blocks(heap, USUAL_PAGE_BYTES / 2).filter_map(|id| heap.whole_pages(id));
+        runs.map(|pages| pages.end - pages.start).sum()
     }
 
     /// Each page's address, in the order in which to take them: the stream's own first, those that

@@ -18,11 +18,15 @@
 //!
 //! The number of aliases is bounded, and at that bound pages stop moving ([`linear`]).
 //!
+//! The driver charges for each page, so they get larger for a job that keeps [`growing`] or that
+//! keeps emptying the cache ([`flushes`]).
+//!
 //! Close to the limit ([`near_limit`]), requests also use the free ends of partly used pages
 //! ([`split_pages`]).
 
 mod aliases;
 mod flushes;
+mod growing;
 mod idle;
 mod linear;
 mod moves;
@@ -36,6 +40,7 @@ use std::ops::Range;
 
 use aliases::Aliases;
 use flushes::Flushes;
+use growing::Growing;
 use idle::IdlePages;
 use linear::LinearRanges;
 use moves::Plan;
@@ -46,7 +51,7 @@ use split_pages::{Ends, SplitPages};
 
 use super::growth::{self, Attempt, GrowError};
 use super::native::Native;
-use super::page_size::{CachedSizes, DeviceSizes, USUAL_PAGE_BYTES};
+use super::page_size::{CachedSizes, USUAL_PAGE_BYTES};
 use super::retry::{Miss, Next, Retry};
 use super::{Policy, flush, retry};
 use crate::device::{DeviceError, DeviceResult};
@@ -73,6 +78,7 @@ pub struct Compact {
     progress: Progress,
     slack: Slack,
     flushes: Flushes,
+    growing: Growing,
     near_limit: NearLimit,
     /// A request was refused although the live blocks left room for it. From then on pages are
     /// small and no slack is taken.
@@ -93,19 +99,32 @@ impl Compact {
         heap.limit.bytes().unwrap_or(u64::MAX).min(total_bytes)
     }
 
-    fn page_bytes(&self, heap: &Heap, sizes: DeviceSizes, params: &AllocParams) -> u64 {
-        let is_chosen = heap.settings.compact_page_bytes.is_some();
-        let usual_bytes = self.sizes.largest_page_bytes(&heap.settings);
-        if self.has_met_pressure || (self.bound_bytes(heap) < SMALL_DEVICE_BYTES && !is_chosen) {
-            (USUAL_PAGE_BYTES / 2).next_multiple_of(sizes.granularity_bytes)
-        } else if is_chosen
-            || params.class == SizeClass::Small
-            || !flushes::suits(self.flushes.page_bytes, params)
-        {
-            usual_bytes
-        } else {
-            self.flushes.page_bytes.max(usual_bytes).next_multiple_of(sizes.granularity_bytes)
+    fn page_bytes(&self, heap: &Heap, driver: &Driver, params: &AllocParams) -> u64 {
+        let (is_chosen, bound_bytes) =
+            (heap.settings.compact_page_bytes.is_some(), self.bound_bytes(heap));
+        if self.has_met_pressure || (bound_bytes < SMALL_DEVICE_BYTES && !is_chosen) {
+            return self.sizes.round(USUAL_PAGE_BYTES / 2);
         }
+        let usual_bytes = self.sizes.largest_page_bytes(&heap.settings);
+        if is_chosen || params.class == SizeClass::Small {
+            return usual_bytes;
+        }
+        if self.flushes.page_bytes > usual_bytes && flushes::suits(self.flushes.page_bytes, params)
+        {
+            return self.sizes.round(self.flushes.page_bytes);
+        }
+        let large_bytes = self.sizes.round(growing::PAGE_BYTES);
+        let idle_bytes = |page_bytes| {
+            let runs = idle::runs(heap, &self.progress, params.stream, page_bytes);
+            idle::size_bytes(runs.filter(|run| driver.may_wait() || !run.needs_wait))
+        };
+        let is_large = self.flushes.allows(large_bytes)
+            && self.growing.allows_large_pages(heap, bound_bytes)
+            && {
+                let idle_bytes = [usual_bytes, large_bytes].map(idle_bytes);
+                growing::prefers_large_pages(heap, params.rounded_bytes, idle_bytes)
+            };
+        if is_large { large_bytes } else { usual_bytes }
     }
 
     /// Makes a free block for the request out of idle pages, and new ones where those run out.
@@ -127,7 +146,7 @@ impl Compact {
         }
         self.split_pages.join_free(heap, &mut self.aliases);
         self.unmap_surplus(heap, driver, params)?;
-        let page_bytes = self.page_bytes(heap, sizes, params);
+        let page_bytes = self.page_bytes(heap, driver, params);
         let mut new_range = None;
         self.fill_window(heap, driver, params, page_bytes, &mut new_range).inspect_err(|_| {
             new_range.inspect(|&range| heap.release_range_if_unused(range));
@@ -155,7 +174,7 @@ impl Compact {
         let is_linear = self.linear.are_needed(heap, &self.aliases) && !self.places(heap, params);
         loop {
             let mut idle = self.idle_pages(heap, driver, params, page_bytes, may_wait);
-            self.near_limit.update(heap, idle.movable_bytes(), bound_bytes);
+            self.near_limit.update(heap, idle.movable_bytes(heap), bound_bytes);
             let window = match ends {
                 Some(ends) => {
                     window::lowest_empty(heap, &self.aliases, params, page_bytes, ends.slots())
@@ -321,6 +340,9 @@ impl Compact {
         plan: &Plan,
     ) -> Result<Option<BlockId>, GrowError> {
         let block = plan.execute(heap, driver, &mut self.aliases, &mut self.progress, params)?;
+        if params.class == SizeClass::Large && plan.new_bytes() > 0 {
+            self.growing.note_new_pages(heap);
+        }
         self.slack.count_remapped(plan.remapped_bytes());
         self.near_limit.measure_available(heap, driver);
         Ok(block)
@@ -395,7 +417,9 @@ impl Policy for Compact {
             return Native::PLAIN.most_growth_bytes(heap, params);
         }
         let usual_bytes = self.sizes.largest_page_bytes(&heap.settings);
-        params.rounded_bytes.next_multiple_of(usual_bytes.max(self.flushes.page_bytes))
+        let has_grown = self.growing.allows_large_pages(heap, self.bound_bytes(heap));
+        let grown_bytes = self.flushes.page_bytes.max(growing::PAGE_BYTES * u64::from(has_grown));
+        params.rounded_bytes.next_multiple_of(usual_bytes.max(grown_bytes))
     }
 
     fn take_step(&mut self, step: usize, miss: &mut Miss) -> DeviceResult<Option<Next>> {

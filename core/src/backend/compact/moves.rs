@@ -71,7 +71,7 @@ impl Plan {
         progress: &mut Progress,
         params: &AllocParams,
     ) -> Result<Option<BlockId>, GrowError> {
-        let new_bytes = self.bytes_where(|step| step.from.is_none());
+        let new_bytes = self.new_bytes();
         if new_bytes > 0 {
             check_limit(heap, driver, new_bytes)?;
             // With other streams' pages idle, a full device is the usual case and not an OOM. Asking
@@ -90,6 +90,10 @@ impl Plan {
         }
         let handles = self.map(heap, driver)?;
         Ok(self.update_heap(heap, aliases, params, handles))
+    }
+
+    pub fn new_bytes(&self) -> u64 {
+        self.bytes_where(|step| step.from.is_none())
     }
 
     /// The pages that move and need a new mapping.
