@@ -63,7 +63,8 @@ def run(folder: Path, conf: str | None, *arguments: str) -> Results:
         name = f"{module.replace('.', '/')}.py::{group}::{case.attrib['name']}"
         failures = [it.get("message", "") for it in case if it.tag in ("failure", "error")]
         if failures or case.find("skipped") is None:
-            results[name] = next(iter(failures), None)
+            # A failed test's teardown can fail too, and is listed after it.
+            results[name] = results.get(name) or next(iter(failures), None)
     return results
 
 

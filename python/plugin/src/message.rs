@@ -1,10 +1,14 @@
 //! The text of `torch.OutOfMemoryError`.
 
-use vramsim_core::{Bytes, OutOfMemory};
+use vramsim_core::{Bytes, OutOfMemory, Refusal};
 
 /// It opens as PyTorch's does, since libraries that retry with a smaller batch look for those words.
 pub(crate) fn out_of_memory(oom: &OutOfMemory, conf: &str) -> String {
-    let mut text = format!("CUDA out of memory. Tried to allocate {}. ", Bytes(oom.segment_bytes));
+    let size = match oom.refusal {
+        Refusal::AbsurdSize => "more than 1EB memory".to_owned(),
+        _ => Bytes(oom.segment_bytes).to_string(),
+    };
+    let mut text = format!("CUDA out of memory. Tried to allocate {size}. ");
     if let Some(memory) = oom.memory {
         let (total, free) = (Bytes(memory.total_bytes), Bytes(memory.free_bytes));
         text += &format!(

@@ -73,9 +73,9 @@ def test_an_oom_is_pytorchs_own_with_our_breakdown_and_can_be_survived():
     assert mib(180).data_ptr()
 
 
-@pytest.mark.parametrize("size", [1 << 40, 1 << 62])
-def test_a_request_beyond_the_device_is_an_oom(size):
-    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+@pytest.mark.parametrize(("size", "words"), [(1 << 40, "1024.00 GiB"), (1 << 62, "more than 1EB")])
+def test_a_request_beyond_the_device_is_an_oom(size, words):
+    with pytest.raises(torch.OutOfMemoryError, match=f"out of memory. Tried to allocate {words}"):
         torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
@@ -234,6 +234,23 @@ def test_history_has_each_event_with_its_own_stack():
     assert "drop_block" in names(events["free_requested"])
     assert events["alloc"]["addr"] == block["address"]
     assert 1e15 < events["alloc"]["time_us"] <= events["free_completed"]["time_us"]
+
+
+def test_a_block_keeps_its_stack_after_the_history_ends_and_the_next_does_not_inherit_it():
+    def frames():
+        segments = torch.cuda.memory_snapshot()
+        (block,) = (b for s in segments for b in s["blocks"] if b["state"] != "inactive")
+        return block["address"], bool(block["frames"])
+
+    torch.cuda.memory._record_memory_history(stacks="python")
+    block = mib(30)
+    torch.cuda.memory._record_memory_history(None)
+    address = block.data_ptr()
+    assert frames() == (address, True)
+    del block
+    block = mib(30)
+    assert frames() == (address, False) and block.data_ptr() == address
+    assert history() == []
 
 
 def test_history_keeps_only_the_latest_entries():

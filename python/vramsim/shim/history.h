@@ -86,14 +86,16 @@ class DeviceHistory {
     return has_succeeded;
   }
 
-  void configure(const HistoryOptions& options, bool clears) {
+  // Returns whether events must still be followed: blocks keep their stacks after the history ends.
+  bool configure(const HistoryOptions& options, bool clears) {
     const std::lock_guard lock(mutex_);
     take_events(nullptr);
     options_ = options;
     if (clears || !options.is_enabled) entries_.clear();
-    if (!options.is_enabled) block_stacks_.clear(), segment_stacks_.clear();
     trim();
-    check(vramsim_keep_events(device_, options.is_enabled));
+    const bool follows = options.is_enabled || !block_stacks_.empty() || !segment_stacks_.empty();
+    check(vramsim_keep_events(device_, follows));
+    return follows;
   }
 
   // A tracker hears of each event at once, so that NCCL can deregister a segment before its release.
@@ -182,9 +184,8 @@ class DeviceHistory {
   }
 
   void add(const Event& event, const Stack& caller) {
-    if (!options_.is_enabled) return;
     const Stack stack = track_stacks(event, caller);
-    if (options_.skipped >> event.action & 1) return;
+    if (!options_.is_enabled || options_.skipped >> event.action & 1) return;
     entries_.push_back(to_entry(event, options_.stacks < RecordContext::ALLOC ? nullptr : stack));
     trim();
   }
@@ -240,7 +241,7 @@ class History {
   bool is_enabled() const { return is_enabled_; }
 
   // Whether calls must go through `around`.
-  bool is_watching() const { return C10_UNLIKELY(is_enabled_) && may_lock(); }
+  bool is_watching() const { return C10_UNLIKELY(follows_events_) && may_lock(); }
 
   // After a fork the locks may never be released.
   static bool may_lock() { return !vramsim_has_forked(); }
@@ -270,7 +271,10 @@ class History {
     if (gatherer) gatherer_ = gatherer;
     stacks_ = options.stacks;
     is_enabled_ = options.is_enabled;
-    for (auto& device : devices_) device.configure(options, clears);
+    follows_events_ = true;
+    bool follows = false;
+    for (auto& device : devices_) follows |= device.configure(options, clears);
+    follows_events_ = follows;
     const std::lock_guard lock(mutex_);
     max_annotations_ = options.max_entries;
     if (clears || !options.is_enabled) annotations_.clear();
@@ -291,7 +295,7 @@ class History {
   }
 
   void annotate(TraceEntry::Action action, const Block& block, const std::string& text) {
-    if (!is_watching()) return;
+    if (!is_enabled_ || !may_lock()) return;
     devices_.at(block.device).annotate(action, block, gather(RecordContext::ALLOC), text);
   }
 
@@ -307,7 +311,7 @@ class History {
   Stack gather(RecordContext level) const { return stacks_ >= level ? gatherer_.load()() : nullptr; }
 
   std::deque<DeviceHistory> devices_;
-  std::atomic<bool> is_enabled_ = false;
+  std::atomic<bool> is_enabled_ = false, follows_events_ = false;
   std::atomic<RecordContext> stacks_ = RecordContext::NEVER;
   std::atomic<theirs::CreateContextFn> gatherer_ = nullptr;
   // Guards the annotations.
