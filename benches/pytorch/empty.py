@@ -15,7 +15,7 @@ import torch
 import vramsim
 
 ALLOCATORS = {"PyTorch": None, "compact": "backend:compact", "native": "backend:native"}
-LIVE_BLOCKS, STEPS, WARM_UP_ROUNDS, TIMED_ROUNDS = 1000, 40_000, 3, 9
+LIVE_BLOCKS, STEPS, WARM_UP_ROUNDS, TIMED_ROUNDS = 1000, 10_000, 5, 9
 
 
 def replace_blocks(blocks: list[torch.Tensor | None], steps: list[tuple[int, int]]) -> None:
