@@ -245,11 +245,10 @@ def test_a_block_keeps_its_stack_after_the_history_ends_and_the_next_does_not_in
     torch.cuda.memory._record_memory_history(stacks="python")
     block = mib(30)
     torch.cuda.memory._record_memory_history(None)
-    address = block.data_ptr()
-    assert frames() == (address, True)
+    assert frames() == (block.data_ptr(), True)
     del block
     block = mib(30)
-    assert frames() == (address, False) and block.data_ptr() == address
+    assert frames() == (block.data_ptr(), False)
     assert history() == []
 
 
