@@ -117,6 +117,25 @@ assert os.open("/dev/null", os.O_RDONLY) < 1024
     run(cuda, job, receiver=receiver, device_bytes=None if cuda.gpus else 16 << 30)
 
 
+def test_a_tensor_dropped_during_a_capture_spoils_nothing_and_is_unmapped_later(cuda):
+    job = """
+other = Receiver()
+other.hold([block(9 * MIB)])
+other.ask("held.insert(0, torch.cuda.CUDAGraph()) or held.insert(0, torch.cuda.Stream())")
+address = other.ask("held[2].data_ptr()")
+in_capture = "[torch.cuda.set_stream(held[0]), held[1].capture_%s, torch.cuda.set_stream(main)][1]"
+other.ask("globals().update(main=torch.cuda.current_stream())")
+assert other.ask(in_capture % "begin(capture_error_mode='relaxed')") is None
+other.ask("held.pop().numel()")
+assert other.ask(in_capture % "end()") is None
+query = "driver.cuPointerGetAttribute(ctypes.byref(ctypes.c_uint64()), 15, ctypes.c_uint64(%d))"
+assert other.ask(query % address) == 0
+other.ask("torch.cuda.empty_cache()")
+assert other.ask(query % address) != 0
+"""
+    run(cuda, job)
+
+
 def test_without_pidfd_getfd_our_allocator_receives_all_the_same(cuda):
     done = run(cuda, "forbid_pidfd_getfd()\nReceiver().hold([block(9 * MIB)])")
     assert "Install vramsim in the receiver too" in done.stderr

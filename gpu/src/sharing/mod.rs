@@ -129,9 +129,10 @@ impl CudaDevice {
         }
     }
 
-    /// Waits for the current device, and unmaps the pages.
-    pub fn close_received(&self, received: ReceivedPages) -> DeviceResult {
-        self.synchronize_device().and_then(|()| self.unmap_received(&received))
+    /// Waits for the current device, and unmaps the pages. If a capture forbids the wait, they stay
+    /// mapped for a later call.
+    pub fn close_received(&self, received: &ReceivedPages) -> DeviceResult {
+        self.synchronize_device().and_then(|()| self.unmap_received(received))
     }
 
     fn unmap_received(&self, received: &ReceivedPages) -> DeviceResult {

@@ -19,8 +19,13 @@ pub(crate) struct Scopes {
 
 impl Scopes {
     #[inline]
+    pub fn has_any(&self) -> bool {
+        self.has_any.load(Relaxed)
+    }
+
+    #[inline]
     pub fn pool_for(&self, stream: Stream) -> PoolId {
-        if self.has_any.load(Relaxed) { self.newest_accepting(stream) } else { PoolId::DEFAULT }
+        if self.has_any() { self.newest_accepting(stream) } else { PoolId::DEFAULT }
     }
 
     /// A filter may point into a graph that is destroyed once its scope ends, so it runs locked.

@@ -106,7 +106,9 @@ unsafe extern "C" fn vramsim_offer_workspace(stream: TorchStream, size_bytes: &m
 
 #[unsafe(no_mangle)]
 extern "C" fn vramsim_empty_cache(pool: Pool) -> Outcome {
-    with_plugin(|plugin| plugin.empty_cache(pool.into()))
+    with_plugin(|plugin| {
+        plugin.empty_cache(pool.into()).and(super::sharing::close_received(plugin, None))
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -1,15 +1,19 @@
 //! Sending a block to another process, and receiving one.
 
-use vramsim_core::device::{CurrentDevice, DeviceResult};
-use vramsim_core::{DeviceApi, DeviceId};
+use std::sync::{Mutex, PoisonError};
+
+use vramsim_core::device::{CurrentDevice, DeviceError, DeviceResult};
+use vramsim_core::{DeviceApi, DeviceId, Error};
 use vramsim_gpu::{CudaDevice, ReceivedPages, ShareError};
 
 use super::callbacks::Visitor;
 use super::failure::{Failure, Kind, contain};
-use super::{Outcome, Text, failure, started, with_plugin};
+use super::{Outcome, Plugin, Text, failure, started, with_plugin};
 use crate::handle;
 
-struct Received {
+static PUT_OFF: Mutex<Vec<Received>> = Mutex::new(Vec::new());
+
+pub(super) struct Received {
     pages: ReceivedPages,
     device: DeviceId,
 }
@@ -84,8 +88,22 @@ unsafe extern "C" fn vramsim_receive(
 
 #[unsafe(no_mangle)]
 extern "C" fn vramsim_close_received(received: Box<Received>) -> Outcome {
-    with_plugin(|plugin| {
-        let (driver, Received { pages, device }) = (plugin.core().driver(), *received);
-        Ok(on_device(driver, device, || driver.close_received(pages))??)
-    })
+    with_plugin(|plugin| close_received(plugin, Some(*received)))
+}
+
+/// Unmaps these pages and any that were put off. That waits for the device, which would spoil a
+/// capture, so it is put off while a scope is open.
+pub(super) fn close_received(plugin: &Plugin, received: Option<Received>) -> Result<(), Error> {
+    let put_off = || PUT_OFF.lock().unwrap_or_else(PoisonError::into_inner);
+    let (driver, earlier) = (plugin.core().driver(), std::mem::take(&mut *put_off()));
+    let mut outcome = Ok(());
+    for Received { pages, device } in earlier.into_iter().chain(received) {
+        let has_scope = plugin.device(device).is_ok_and(|it| it.scopes.has_any());
+        let close = || on_device(driver, device, || driver.close_received(&pages))?;
+        match if has_scope { Err(DeviceError::CaptureForbids) } else { close() } {
+            Err(DeviceError::CaptureForbids) => put_off().push(Received { pages, device }),
+            closed => outcome = outcome.and(closed),
+        }
+    }
+    Ok(outcome?)
 }
