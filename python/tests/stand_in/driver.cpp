@@ -109,7 +109,9 @@ QUERY(cuMemSetAccess(Handle address, size_t bytes, const Access* access, size_t 
 QUERY(cuMemGetAccess(uint64_t* flags, const Access* location, Handle address),
       give(flags, (m.users[address] >> location->device & 1) * 3))
 QUERY(cuPointerGetAttribute(int* value, int which, Handle address),
-      which == kIsRdmaCapable ? give(value, m.at(address).second.is_rdma_capable) : kInvalidValue)
+      which == kIsRdmaCapable && address - m.at(address).first < m.at(address).second.size_bytes
+          ? give(value, m.at(address).second.is_rdma_capable)
+          : kInvalidValue)
 // Not CUDA's. Addresses lead nowhere, so this tells a test which byte of which memory is at one.
 QUERY(standInLocate(Handle address, uint64_t* place),
       give(place, m.at(address).second.identity + (address - m.at(address).first)))
