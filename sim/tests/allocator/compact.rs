@@ -221,6 +221,49 @@ fn near_the_bound_blocks_use_the_free_ends_of_pages() {
     assert!(fill(&crowded) <= 180);
 }
 
+/// Trains 32 experts whose shares of the rows never repeat. Returns whether all requests were served.
+fn train_experts(rig: &Rig, seed: u64, steps: u32) -> bool {
+    let mut random = Rand32::new(seed);
+    let take = |size_bytes| rig.allocator.allocate(size_bytes, MAIN).ok();
+    let _state = take(1728 * MIB);
+    let mut step = || {
+        let mut saved = Vec::new();
+        for _layer in 0..4 {
+            let mut cuts = [0; 9].map(|_| u64::from(random.rand_range(1..16384)));
+            (cuts[0], cuts[1]) = (0, 16384);
+            cuts.sort_unstable();
+            let mut outputs = Vec::new();
+            for rows in cuts.windows(2).map(|pair| pair[1] - pair[0]) {
+                for size_bytes in [9 * MIB / 2, rows * 1536, rows * 6144, rows * 6144, 9 * MIB / 2]
+                {
+                    saved.push(take(size_bytes)?);
+                }
+                outputs.push(take(rows * 1536)?);
+            }
+            saved.push(take(48 * MIB)?);
+        }
+        drop([take(48 * MIB)?, take(48 * MIB)?, take(48 * MIB)?]);
+        let mut gradients = Vec::new();
+        while !saved.is_empty() {
+            let _brief = take(9 * MIB / 2)?;
+            gradients.push(take(9 * MIB)?);
+            saved.truncate(saved.len().saturating_sub(3));
+        }
+        Some(())
+    };
+    (0..steps).all(|_| step().is_some())
+}
+
+#[test]
+fn at_the_bound_on_old_mappings_a_job_near_its_limit_still_uses_the_ends_of_pages() {
+    for seed in 0..2 {
+        let roomy = under_pytorch();
+        assert!(train_experts(&roomy, seed, 1));
+        let limit_mib = roomy.stats().requested_bytes.all.peak / MIB * 1015 / 1000;
+        assert!(train_experts(&under_pytorch().limited(limit_mib), seed, 40), "seed {seed}");
+    }
+}
+
 #[test]
 fn a_job_that_flushes_in_every_step_gets_larger_pages() {
     let rig = under_pytorch();

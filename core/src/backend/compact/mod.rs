@@ -36,8 +36,6 @@ mod slack;
 mod split_pages;
 mod window;
 
-use std::ops::Range;
-
 use aliases::Aliases;
 use flushes::Flushes;
 use growing::Growing;
@@ -199,7 +197,13 @@ impl Compact {
             let slack_bytes = self.slack.allowance(heap, params, idle.size_bytes(), bound_bytes)
                 * u64::from(may_take_slack && ends.is_none());
             let filled = if let Some(ends) = ends {
-                self.fill_between(heap, driver, params, ends, window, idle)
+                // A hit would do without the new pages if they were refused, and strand more.
+                let new_bytes = if hit.is_some() { 0 } else { self.new_bytes(heap, 0) };
+                let plan = ends.plan(heap, &self.aliases, params, &window, idle, new_bytes);
+                self.move_pages(heap, driver, params, &plan).map(|_| {
+                    self.split_pages.split(heap, &ends, &window, page_bytes, params);
+                    heap.block_covering(ends.block_address(&window, page_bytes))
+                })
             } else {
                 let new_bytes = if is_linear { 0 } else { self.new_bytes(heap, slack_bytes) };
                 let plan = Plan::fill(heap, &self.aliases, params, window, idle, new_bytes);
@@ -247,27 +251,6 @@ impl Compact {
             (self.split_pages.choose(heap, params, page_bytes)?, self.bound_bytes(heap));
         let is_worth_it = self.near_limit.is_worth_it(ends.stranded_bytes, bound_bytes);
         (is_worth_it && ends.whole_pages < otherwise).then_some(ends)
-    }
-
-    fn fill_between(
-        &mut self,
-        heap: &mut Heap,
-        driver: &Driver,
-        params: &AllocParams,
-        ends: Ends,
-        window: Range<u64>,
-        idle: IdlePages,
-    ) -> Result<Option<BlockId>, GrowError> {
-        let page_bytes = idle.page_bytes;
-        let start = window.start + ends.first.map_or(0, |_| page_bytes);
-        let whole = start..start + ends.whole_pages * page_bytes;
-        let new_bytes = self.new_bytes(heap, 0);
-        let mut plan = Plan::fill(heap, &self.aliases, params, whole.clone(), idle, new_bytes);
-        ends.first.inspect(|end| plan.also_map(end.page, window.start));
-        ends.last.inspect(|end| plan.also_map(end.page, whole.end));
-        self.move_pages(heap, driver, params, &plan)?;
-        self.split_pages.split(heap, &ends, &window, page_bytes, params);
-        Ok(heap.block_covering(start - ends.first.map_or(0, |end| end.size_bytes)))
     }
 
     /// The pages that the request may take. If they are too few, it first polls for more.

@@ -15,6 +15,8 @@ use std::ops::Range;
 use rustc_hash::FxHashSet;
 
 use super::aliases::{Alias, Aliases};
+use super::idle::IdlePages;
+use super::moves::Plan;
 use super::progress::Freed;
 use crate::heap::{AllocParams, BlockId, Heap, Resource, State};
 
@@ -49,6 +51,33 @@ pub struct Ends {
 impl Ends {
     pub fn slots(&self) -> u64 {
         self.whole_pages + u64::from(self.first.is_some()) + u64::from(self.last.is_some())
+    }
+
+    /// The window's slots for whole pages.
+    fn whole(&self, window: &Range<u64>, page_bytes: u64) -> Range<u64> {
+        let start = window.start + self.first.map_or(0, |_| page_bytes);
+        start..start + self.whole_pages * page_bytes
+    }
+
+    pub fn block_address(&self, window: &Range<u64>, page_bytes: u64) -> u64 {
+        self.whole(window, page_bytes).start - self.first.map_or(0, |end| end.size_bytes)
+    }
+
+    /// Fills the window as [`Plan::fill`] does, between second mappings of the ends' pages.
+    pub fn plan(
+        &self,
+        heap: &Heap,
+        aliases: &Aliases,
+        params: &AllocParams,
+        window: &Range<u64>,
+        idle: IdlePages,
+        new_bytes: u64,
+    ) -> Plan {
+        let whole = self.whole(window, idle.page_bytes);
+        let mut plan = Plan::fill(heap, aliases, params, whole.clone(), idle, new_bytes);
+        self.first.inspect(|end| plan.also_map(end.page, window.start));
+        self.last.inspect(|end| plan.also_map(end.page, whole.end));
+        plan
     }
 }
 
