@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use vramsim_traces::{FileKind, ReadError, Snapshot};
 
+use crate::config;
 use crate::job::{Job, JobError, Rank, UnreadRank, refuse};
 use crate::oom::Log;
 
@@ -231,6 +232,18 @@ impl Sorter<'_> {
                 let log = Log::read("the message", text.as_os_str().as_encoded_bytes());
                 if let Some(log) = log.ok().filter(|log| !log.is_empty()) {
                     self.logs.push(log);
+                    return Ok(());
+                }
+                let text = input.name();
+                if config::errors::is_in(&text) {
+                    return refuse(
+                        "that is about the allocator's settings, and no memory ran out; pass it to \
+                         `vramsim config`",
+                    );
+                }
+                // An error's text, rather than a mistyped file name.
+                if text.contains(": ") {
+                    self.useless.push("the message".to_owned());
                     return Ok(());
                 }
             }

@@ -28,6 +28,10 @@ pub(super) struct PastedError {
     pub meant: Option<String>,
 }
 
+pub(crate) fn is_in(text: &str) -> bool {
+    find(text).is_some()
+}
+
 #[expect(clippy::expect_used, reason = "the table is a constant, and the tests use each row")]
 pub(super) fn find(text: &str) -> Option<PastedError> {
     let text = text.split_whitespace().collect::<Vec<_>>().join(" ");

@@ -1,6 +1,6 @@
 //! What PyTorch does with a settings string, and what was meant by one that it refuses.
 
-mod errors;
+pub(crate) mod errors;
 mod keys;
 mod pasted;
 mod render;

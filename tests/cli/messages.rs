@@ -201,5 +201,8 @@ fn input_with_no_message_is_refused() {
     let source = b"try:\n  step()\nexcept torch.OutOfMemoryError:\n  print('less memory')\n";
     piped(&["explain", "-"], source).assert_refused("no out-of-memory message");
     piped(&["explain", "-"], b"").assert_refused("empty");
+    vramsim(&["explain", "KeyError: 'x'"]).assert_refused("no out-of-memory message");
+    vramsim(&["explain", "RuntimeError: Unrecognized CachingAllocator option: foo"])
+        .assert_refused("`vramsim config`");
     piped(&["explain", "-"], b"\x80\x04}(").assert_refused("cut off");
 }
