@@ -120,6 +120,11 @@ pub enum Caveat {
         grouped(*most as u64), grouped(*line as u64)
     )]
     TooManyMessages { most: usize, line: usize },
+    #[display(
+        "The log has more than {} warnings, and those after line {} are not counted.",
+        grouped(*most as u64), grouped(*line as u64)
+    )]
+    TooManyWarnings { most: usize, line: usize },
     #[display("17179869184.00 GiB is how PyTorch prints a size that is unknown or not set.")]
     PlaceholderSize,
     #[display(

@@ -21,7 +21,7 @@ pub(super) fn with_known_remedies(
     };
     let mut advice: Vec<_> =
         by_cause.filter(|&(cause, _)| !is_replaced(cause)).map(adapted).collect();
-    let leads = is_general(oom.cause) || known.is_engine() && oom.cause != Cause::OtherProcess;
+    let leads = is_general(oom.cause) || known.blames_engine(figures, oom.cause);
     let at = if leads { 0 } else { advice.len().min(1) };
     advice.splice(at..at, known.remedies(figures).into_iter().map(remedy));
     advice

@@ -75,6 +75,9 @@ pub struct Oom {
     /// Whether the recording notes the size, so that a message's rounded one adds nothing.
     #[serde(skip)]
     pub(crate) has_noted_size: bool,
+    /// Whether its log shows the job at work afterwards, so that it is not what ended the job.
+    #[serde(skip)]
+    pub(crate) has_progress_after: bool,
 }
 
 impl Oom {
@@ -120,6 +123,7 @@ impl Oom {
             !self.workspace_search,
             self.form == Form::Snapshot,
             self.form != Form::Warning,
+            !self.has_progress_after,
             self.known.is_specific() || self.cause != Cause::Incomplete && !self.known.is_whole(),
         )
     }

@@ -36,6 +36,8 @@ pub(super) struct Table {
     context: Vec<Row>,
     /// Each takes the place of the advice to turn on expandable segments.
     fragmentation: Vec<Row>,
+    /// Each gives a number for all of its library's failures, from anywhere in the log.
+    pub setting: Vec<Row>,
     /// The advice that several rows give, by name.
     remedy: BTreeMap<String, String>,
 }
@@ -51,6 +53,8 @@ pub(crate) struct Row {
     pub is_vague: bool,
     of: Vec<String>,
     only_if: Option<Cause>,
+    when: Option<String>,
+    unless: Vec<Wording>,
     within: Option<String>,
     replaces: bool,
     is_engine: bool,
@@ -64,6 +68,16 @@ pub(crate) struct Row {
 #[derive(Debug, Deserialize)]
 pub(super) struct Sign {
     pub wording: Wording,
+    frames: Option<usize>,
+    #[serde(default)]
+    unless: Vec<Wording>,
+}
+
+/// A failure's squeezed prefix, traceback and message.
+pub(super) struct Traceback {
+    pub text: String,
+    /// Where each frame begins, innermost first.
+    pub frames: Vec<usize>,
 }
 
 /// What ran out.
@@ -113,8 +127,21 @@ pub struct Known {
 }
 
 impl Row {
-    fn is_shown_by(&self, text: &str) -> bool {
-        self.signs.iter().any(|sign| sign.wording.is_in(text))
+    fn is_shown_by(&self, traceback: &Traceback) -> bool {
+        self.signs.iter().any(|sign| {
+            let outermost = sign.frames.and_then(|count| traceback.frames.get(count - 1));
+            let text = &traceback.text[outermost.copied().unwrap_or(0)..];
+            sign.wording.is_in(text) && !self.is_ruled_out(sign, text)
+        })
+    }
+
+    /// Whether the text around a sign shows that it means something else.
+    pub(super) fn is_ruled_out(&self, sign: &Sign, text: &str) -> bool {
+        self.unless.iter().chain(&sign.unless).any(|wording| wording.is_in(text))
+    }
+
+    pub(super) fn allows(&self, value: &dyn Fn(&str) -> Option<Value>) -> bool {
+        self.when.as_ref().is_none_or(|condition| template::holds(condition, value))
     }
 
     /// Whether this context can belong to a failure with that message, or with PyTorch's.
@@ -142,15 +169,16 @@ impl Known {
         self.resource = row.resource.unwrap_or(self.resource);
     }
 
-    /// Looks for contexts in a failure's squeezed traceback and message.
-    pub(super) fn read_context(&mut self, text: &str, cause: Cause) {
+    pub(super) fn read_context(&mut self, traceback: &Traceback, figures: &Figures) {
+        let cause = figures.judge().0;
         let is_within = |id: &String| {
-            TABLE.context.iter().any(|outer| outer.id == *id && outer.is_shown_by(text))
+            TABLE.context.iter().any(|outer| outer.id == *id && outer.is_shown_by(traceback))
         };
         let applies = |row: &&Row| {
             row.can_follow(self.message)
                 && row.only_if.is_none_or(|wanted| wanted == cause)
-                && row.is_shown_by(text)
+                && row.allows(&|name| self.value(name, figures))
+                && row.is_shown_by(traceback)
                 && row.within.as_ref().is_none_or(is_within)
         };
         let context = TABLE.context.iter().find(applies);
@@ -200,9 +228,13 @@ impl Known {
         self.rows().any(|row| !row.is_vague)
     }
 
-    /// Whether a serving engine, which takes most of the GPU on purpose, ran the job.
-    pub(crate) fn is_engine(&self) -> bool {
-        self.context.is_some_and(|row| row.is_engine)
+    /// Whether a serving engine, which takes most of the GPU on purpose, ran the job, and the
+    /// numbers do not show that much of the GPU went elsewhere.
+    pub(crate) fn blames_engine(&self, figures: &Figures, cause: Cause) -> bool {
+        let is_wasted = cause == Cause::Fragmentation
+            && !figures.is_mostly_in_pools()
+            && figures.unused > figures.total.map(|total| total / 10);
+        self.context.is_some_and(|row| row.is_engine) && cause != Cause::OtherProcess && !is_wasted
     }
 
     /// The row that decides the advice, so that failures which share it can be listed as one.
@@ -210,20 +242,25 @@ impl Known {
         self.rows().next_back().map(|row| row.id.as_str())
     }
 
-    fn fill(&self, text: &str, figures: &Figures) -> Option<String> {
-        let value = |name: &str| match name {
+    fn value(&self, name: &str, figures: &Figures) -> Option<Value> {
+        match name {
             "requested" => figures.requested.map(Value::Size),
             "total" => figures.total.map(Value::Size),
             "free" => figures.free.map(Value::Size),
             "allocated" => figures.allocated.map(Value::Size),
+            "filled" => {
+                figures.allocated.filter(|_| figures.judge().0 == Cause::Full).map(Value::Size)
+            }
             _ => self.values.get(name).copied(),
-        };
-        template::fill(text, &value)
+        }
+    }
+
+    fn fill(&self, text: &str, figures: &Figures) -> Option<String> {
+        template::fill(text, &|name| self.value(name, figures))
     }
 
     pub(super) fn sentences(&self, figures: &Figures, cause: Cause) -> Vec<String> {
-        // An engine's sentence blames the engine's own use of the GPU.
-        let rows = self.rows().filter(|row| !row.is_engine || cause != Cause::OtherProcess);
+        let rows = self.rows().filter(|row| !row.is_engine || self.blames_engine(figures, cause));
         rows.filter_map(|row| self.fill(&row.verdict, figures)).collect()
     }
 

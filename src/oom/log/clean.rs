@@ -61,6 +61,23 @@ static FRAME: LazyLock<Regex> =
     LazyLock::new(|| pattern(r#"^\s*(?:file \\*["~/]|[!-~]+\.py(?::\d+)? in )"#));
 static EXCEPTION: LazyLock<Regex> = LazyLock::new(|| pattern(r"^ ?[\w.]+(?:error|exception):"));
 
+static PROGRESS: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(
+        r#"(?:step|epoch|iter|iteration|batch|loss)[ :="'\[]{1,4}\d|it/s|s/it|(?:token|sample)s/s"#,
+    )
+});
+
+/// Whether the line is of the kind that a job prints as it works.
+pub(super) fn shows_progress(line: &str) -> bool {
+    PROGRESS.is_match(line)
+}
+
+/// Whether two lines differ only in their digits.
+pub(super) fn is_alike(first: &str, second: &str) -> bool {
+    let [first, second] = [first, second].map(|it| it.bytes().filter(|c| !c.is_ascii_digit()));
+    first.eq(second)
+}
+
 /// What a line is to a traceback.
 #[derive(Clone, Copy)]
 pub(super) enum Role {

@@ -75,7 +75,7 @@ fn is_opening(phrase: &str, before: &str, after: &str) -> bool {
                 || before.ends_with("processing")
                 || before.is_empty()
         }
-        _ => true,
+        _ => !after.starts_with("instr(") && !after.starts_with("notinstr("),
     }
 }
 

@@ -20,6 +20,9 @@ pub(super) struct Line {
     pub prefix: String,
     /// How far before its start the traceback that it belongs to begins.
     context_bytes: usize,
+    is_frame: bool,
+    /// Whether it is the code that a frame quotes.
+    is_source: bool,
 }
 
 #[derive(Default)]
@@ -30,6 +33,8 @@ pub(super) struct Lines {
     traceback_bytes: Option<usize>,
     /// The length so far of the exception that ended it.
     exception_bytes: Option<usize>,
+    /// The indent of the frame whose code the next line may be.
+    frame_indent: Option<usize>,
 }
 
 impl Lines {
@@ -54,7 +59,22 @@ impl Lines {
         let length = self.text.len() - start;
         if length > 0 {
             let prefix = squeezed(prefix).collect();
-            self.lines.push(Line { start, number, rank, prefix, context_bytes });
+            let (is_frame, code) = (matches!(role, Role::Frame), body.trim_start());
+            let indent = body.len() - code.len();
+            let is_source = self.frame_indent.is_some_and(|outer| indent > outer)
+                && matches!(clean::role(code), Role::Other);
+            if !is_source {
+                self.frame_indent = is_frame.then_some(indent);
+            }
+            self.lines.push(Line {
+                start,
+                number,
+                rank,
+                prefix,
+                context_bytes,
+                is_frame,
+                is_source,
+            });
         }
         for bytes in self.traceback_bytes.iter_mut().chain(&mut self.exception_bytes) {
             *bytes += length;
@@ -69,6 +89,21 @@ impl Lines {
     pub fn line_at(&self, offset: usize) -> (&Line, usize) {
         let line = &self.lines[self.index_at(offset)];
         (line, line.start.saturating_sub(line.context_bytes))
+    }
+
+    /// Where each frame in this part of the text begins, innermost first.
+    pub fn frames(&self, part: Range<usize>) -> impl Iterator<Item = usize> {
+        let lines = self.lines[self.index_at(part.start)..=self.index_at(part.end)].iter().rev();
+        lines.filter(move |line| line.is_frame && line.start >= part.start).map(|line| line.start)
+    }
+
+    /// Whether this byte of the text is in the code that a traceback quotes.
+    pub fn is_source(&self, offset: usize) -> bool {
+        self.lines[self.index_at(offset)].is_source
+    }
+
+    pub fn end_of_line(&self, offset: usize) -> usize {
+        self.start_of(self.index_at(offset) + 1)
     }
 
     /// Whether this part of the text is all of one line.

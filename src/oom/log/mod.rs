@@ -10,11 +10,11 @@ mod lines;
 mod others;
 mod ours;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::Read;
 use std::ops::ControlFlow;
 
-use failures::{MOST_MESSAGES, Process};
+use failures::{Found, MOST_MESSAGES, Process};
 use serde::Serialize;
 use vramsim_traces::ReadError;
 
@@ -25,6 +25,8 @@ use crate::caveat::Caveat;
 const BATCH_BYTES: usize = 1 << 20;
 /// A batch grows with the number of processes, up to this many, since each one's end is read twice.
 const MOST_PROCESSES: usize = 1024;
+/// How many lines of progress show that a job went on. A job that dies prints a few in its summary.
+const PROGRESS_LINES: usize = 10;
 
 /// What reported a failure.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -61,12 +63,21 @@ impl Log {
         let mut scanner = Scanner::default();
         vramsim_traces::read_lines(input, |line| scanner.push(line))?;
         scanner.take_failures(0);
-        let (mut messages, source) = (scanner.messages, Some(name.into()));
+        let Found { mut errors, mut warnings, settings } = scanner.found;
+        let [last_error, last_warning] = [&mut errors, &mut warnings].map(|messages| {
+            messages.sort_by_key(|message| message.line);
+            let is_cut = messages.len() > MOST_MESSAGES;
+            messages.truncate(MOST_MESSAGES);
+            messages.last().and_then(|message| message.line).filter(|_| is_cut)
+        });
+        let cuts = [
+            last_error.map(|line| Caveat::TooManyMessages { most: MOST_MESSAGES, line }),
+            last_warning.map(|line| Caveat::TooManyWarnings { most: MOST_MESSAGES, line }),
+        ];
+        let (mut messages, source) = (errors, Some(name.into()));
+        messages.append(&mut warnings);
         messages.sort_by_key(|message| message.line);
-        let is_cut = messages.len() > MOST_MESSAGES;
-        messages.truncate(MOST_MESSAGES);
-        let last_line = messages.last().and_then(|message| message.line).filter(|_| is_cut);
-        let cut = last_line.map(|line| Caveat::TooManyMessages { most: MOST_MESSAGES, line });
+        let still_working = scanner.progress.get(PROGRESS_LINES - 1).copied();
         for index in (0..messages.len()).rev() {
             // A logger often prints an error once alone, and then again with its traceback.
             if let [message, next, ..] = &mut messages[index..]
@@ -77,8 +88,11 @@ impl Log {
             {
                 message.known = next.known.clone();
             }
-            messages[index].source.clone_from(&source);
-            messages[index].notes.extend(cut.clone());
+            let message = &mut messages[index];
+            settings.add_to(&mut message.known);
+            message.source.clone_from(&source);
+            message.notes.extend(cuts.iter().flatten().cloned());
+            message.has_progress_after = message.line < still_working;
         }
         Ok(Self { messages })
     }
@@ -106,7 +120,9 @@ struct Scanner {
     origins: BTreeMap<String, Origin>,
     batch_bytes: usize,
     processes: usize,
-    messages: Vec<Oom>,
+    /// The last lines that showed progress, latest first.
+    progress: VecDeque<usize>,
+    found: Found,
 }
 
 impl Scanner {
@@ -116,12 +132,20 @@ impl Scanner {
         let lower = line.trim_start_matches('\0').to_ascii_lowercase();
         let mut rank = None;
         for part in clean::unescaped(&lower).split(['\n', '\r']) {
+            if clean::shows_progress(part) {
+                self.progress.truncate(PROGRESS_LINES - 1);
+                self.progress.push_front(self.line);
+            }
+            // No more warnings are kept, so a flood of them need not be parsed.
+            if self.found.warnings.len() > MOST_MESSAGES && clean::is_alike(part, &self.previous) {
+                continue;
+            }
             rank = self.keep(part, rank);
             let processes = self.processes.min(MOST_PROCESSES);
             if self.batch_bytes > BATCH_BYTES + processes * forms::LONGEST_BYTES {
                 self.take_failures(forms::LONGEST_BYTES);
             }
-            if self.messages.len() > MOST_MESSAGES {
+            if self.found.errors.len() > MOST_MESSAGES {
                 return ControlFlow::Break(());
             }
         }
@@ -150,8 +174,7 @@ impl Scanner {
     fn take_failures(&mut self, tail_bytes: usize) {
         for origin in self.origins.values_mut() {
             origin.ranks.retain(|_, (process, has_printed)| {
-                process
-                    .take_failures(if *has_printed { tail_bytes } else { 0 }, &mut self.messages);
+                process.take_failures(if *has_printed { tail_bytes } else { 0 }, &mut self.found);
                 std::mem::take(has_printed)
             });
         }

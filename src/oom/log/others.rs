@@ -1,5 +1,6 @@
 //! Finds the messages that the table lists.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::LazyLock;
 
@@ -7,20 +8,22 @@ use aho_corasick::AhoCorasick;
 
 use super::failures::MOST_MESSAGES;
 use super::lines::Lines;
-use crate::oom::known::{Known, Row, TABLE, Value, Values, Wording};
+use crate::oom::known::{Known, Row, Sign, TABLE, Value, Values, Wording};
 use crate::oom::{Figures, Form, Oom};
 
 /// How far apart the lines in which one failure is reported can be.
 const GAP_BYTES: usize = 600;
+/// How far before a message the words that rule it out can be.
+const UNLESS_BYTES: usize = 8 << 10;
 
-static WORDINGS: LazyLock<Vec<(&Row, &Wording)>> = LazyLock::new(|| {
-    let of = |row: &'static Row| row.signs.iter().map(move |sign| (row, &sign.wording));
+static WORDINGS: LazyLock<Vec<(&Row, &Sign)>> = LazyLock::new(|| {
+    let of = |row: &'static Row| row.signs.iter().map(move |sign| (row, sign));
     TABLE.message.iter().flat_map(of).collect()
 });
 
 #[expect(clippy::expect_used, reason = "it fails only on millions of patterns")]
 static HEADS: LazyLock<AhoCorasick> = LazyLock::new(|| {
-    AhoCorasick::new(WORDINGS.iter().map(|(_, wording)| &wording.head)).expect("few patterns")
+    AhoCorasick::new(WORDINGS.iter().map(|(_, sign)| &sign.wording.head)).expect("few patterns")
 });
 
 /// The wordings in which one failure was reported.
@@ -43,8 +46,21 @@ impl Report {
             || second.is_vague && !first.is_vague
             || first.is_vague && first.resource == second.resource;
         let is_new = !self.wordings.contains(&next.wordings[0]);
-        let reach = if is_related && is_new { GAP_BYTES } else { 0 };
+        // A warning would hide the error beside it, unless it is only that error's first words.
+        let hides = |one: &Row, other: &Row| one.is_warning && !one.is_vague && !other.is_warning;
+        let is_apart = hides(first, second) || hides(second, first);
+        let reach = if is_related && is_new && !is_apart { GAP_BYTES } else { 0 };
         next.span.start < self.span.end + reach
+    }
+
+    /// Whether a single wording means what its row says.
+    fn is_meant(&self, lines: &Lines) -> bool {
+        let ((row, sign), Range { start, end }) = (WORDINGS[self.wordings[0]], self.span.clone());
+        let line_end = lines.end_of_line(end - 1).min(end + GAP_BYTES);
+        let around = &lines.text[start.saturating_sub(UNLESS_BYTES)..line_end];
+        (!self.values.is_empty() || !lines.is_source(start))
+            && row.allows(&|name| self.values.get(name).copied())
+            && !row.is_ruled_out(sign, around)
     }
 }
 
@@ -52,21 +68,26 @@ impl Report {
 pub(super) fn find(lines: &Lines, from: usize) -> Vec<(Range<usize>, Oom)> {
     let read = |head: aho_corasick::Match| {
         let (start, index) = (from + head.start(), head.pattern().as_usize());
-        let (end, values) = read_at(WORDINGS[index].1, lines, start)?;
+        let (end, values) = read_at(&WORDINGS[index].1.wording, lines, start)?;
         Some(Report { span: start..end, wordings: vec![index], values })
     };
     let mut found: Vec<_> =
         HEADS.find_overlapping_iter(&lines.text[from..]).filter_map(read).collect();
     found.sort_by_key(|report| (report.span.start, report.wordings[0]));
     let mut reports: Vec<Report> = Vec::new();
-    for next in found {
+    let mut errors = 0;
+    for next in found.into_iter().filter(|report| report.is_meant(lines)) {
         match reports.last_mut() {
             Some(last) if last.goes_on_with(&next) => {
                 last.span.end = last.span.end.max(next.span.end);
                 last.wordings.extend(next.wordings);
                 last.values = next.values.into_iter().chain(last.values.clone()).collect();
             }
-            _ => reports.push(next),
+            _ if errors > MOST_MESSAGES => break,
+            _ => {
+                errors += usize::from(!next.row().is_warning);
+                reports.push(next);
+            }
         }
     }
     let message = |report: Report| {
@@ -74,7 +95,7 @@ pub(super) fn find(lines: &Lines, from: usize) -> Vec<(Range<usize>, Oom)> {
         let form = known.form().unwrap_or(Form::Library);
         (report.span, Oom { known, ..Oom::new(form, None, Figures::default()) })
     };
-    reports.into_iter().take(MOST_MESSAGES + 1).map(message).collect()
+    reports.into_iter().map(message).collect()
 }
 
 fn read_at(wording: &'static Wording, lines: &Lines, start: usize) -> Option<(usize, Values)> {
@@ -112,4 +133,28 @@ pub(super) fn add_details(oom: &mut Oom, lines: &Lines, before: Range<usize>, ow
     oom.figures.total = oom.figures.total.or(take("total"));
     oom.figures.free = oom.figures.free.or(take("free"));
     oom.device = oom.device.or(take("device").and_then(|device| device.try_into().ok()));
+}
+
+/// By library, the first value that a log gives for each setting. Another process may print it.
+#[derive(Default)]
+pub(super) struct Settings(BTreeMap<Option<&'static str>, Values>);
+
+impl Settings {
+    pub fn read(&mut self, lines: &Lines) {
+        for row in &TABLE.setting {
+            let found = row.signs.iter().find_map(|Sign { wording, .. }| {
+                let mut starts = lines.text.match_indices(&wording.head);
+                starts.find_map(|(start, _)| read_at(wording, lines, start))
+            });
+            for (name, value) in found.into_iter().flat_map(|(_, values)| values) {
+                self.0.entry(row.library.as_deref()).or_default().entry(name).or_insert(value);
+            }
+        }
+    }
+
+    pub fn add_to(&self, known: &mut Known) {
+        for (name, value) in self.0.get(&known.library).into_iter().flatten() {
+            known.values.entry(name).or_insert(*value);
+        }
+    }
 }
