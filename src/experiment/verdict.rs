@@ -5,7 +5,7 @@ use serde::Serialize;
 use vramsim_core::Result;
 
 use super::{DRIVER_POOL_ERROR, Experiment, Outcomes};
-use crate::job::{AllocatorKind, Gap, JobError};
+use crate::job::Gap;
 
 /// Whether a job fits, as every command says it.
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize)]
@@ -71,21 +71,6 @@ impl Experiment<'_> {
             false => Verdict::Fails,
         };
         Ok(Judgement { verdict, fits, is_close, borderline })
-    }
-
-    /// Whether these requests surely fit if PyTorch's settings are replaced by expandable segments.
-    pub fn fits_with_expandable(&self) -> std::result::Result<bool, JobError> {
-        let is_of_pytorch =
-            self.run.allocator == AllocatorKind::Pytorch && self.settings.backend().is_in_pytorch();
-        if !self.could_fit() || !is_of_pytorch || self.settings.expandable_segments() {
-            return Ok(false);
-        }
-        let mut other = Self::new(self.run, Some("expandable_segments:True"), self.size)?;
-        other.stops_at_failure = true;
-        other.edit().clone_from(&self.program);
-        other.drop_switches();
-        let outcomes = other.outcomes(other.full_trials())?;
-        Ok(outcomes.fitting() == outcomes.count())
     }
 
     /// Whether the answer is an estimate that its own error could overturn.

@@ -23,6 +23,7 @@ use crate::advice::{self, Advice};
 use crate::caveat::Caveat;
 use crate::experiment::{Experiment, Verdict};
 use crate::job::{Gap, JobError, Place, Remark, Run, Size, check_runs, refuse, remarks};
+use crate::search::fits_with_expandable;
 
 /// The answer of `vramsim fit`, for the device that allows the least.
 #[derive(Clone, Debug, Serialize)]
@@ -151,7 +152,7 @@ impl Report {
             next.batch,
             next.peak_requested,
             size_bytes.unwrap_or(u64::MAX),
-            job.at(next.batch).fits_with_expandable()?,
+            fits_with_expandable(&job.at(next.batch))?,
         );
         Ok(Self {
             max_batch,

@@ -1,7 +1,7 @@
 //! The metadata that `vramsim.record` adds to a snapshot, checked against the history.
 
 use serde::Serialize;
-use vramsim_core::{Backend, DeviceId, Settings, TorchVersion};
+use vramsim_core::{DeviceId, TorchVersion};
 use vramsim_replay::{self as replay, BoundKind, Options, Replay, ReplayError};
 use vramsim_traces::{Note, Snapshot};
 
@@ -12,46 +12,6 @@ const MOST_BYTES: u64 = 4 << 40;
 const MOST_TEXT_CHARACTERS: usize = 200;
 /// The driver's count of free memory includes up to this much that it will not hand out.
 const MOST_WITHHELD_BYTES: u64 = 64 << 20;
-
-/// The allocator that a job ran on.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum AllocatorKind {
-    /// PyTorch's own.
-    #[default]
-    Pytorch,
-    /// vramsim's, following PyTorch's rules.
-    VramsimNative,
-    /// vramsim's `compact` back end.
-    Compact,
-    /// `compact` in guard mode.
-    Guard,
-}
-
-impl AllocatorKind {
-    pub(crate) fn of(snapshot: &Snapshot, settings: &Settings) -> Self {
-        match settings.backend() {
-            Backend::Compact if settings.guards_blocks() => Self::Guard,
-            Backend::Compact => Self::Compact,
-            _ if replay::installed_conf(snapshot).is_some() => Self::VramsimNative,
-            _ => Self::Pytorch,
-        }
-    }
-
-    pub(crate) fn is_compact(self) -> bool {
-        matches!(self, Self::Compact | Self::Guard)
-    }
-
-    /// The environment variable that its settings go in.
-    pub(crate) fn variable(self) -> &'static str {
-        match self {
-            // This name works in every release, and wins over `PYTORCH_ALLOC_CONF`.
-            Self::Pytorch => "PYTORCH_CUDA_ALLOC_CONF",
-            _ => "VRAMSIM_ALLOC_CONF",
-        }
-    }
-}
 
 /// What a recording's metadata says of one device. A field is `None` if it is absent, invalid or
 /// contradicted by the history. Sizes are in bytes.

@@ -1,6 +1,7 @@
 //! Finds the settings that suit a job best, by running its requests under each.
 
 mod candidate;
+mod expandable;
 mod rank;
 mod space;
 mod table;
@@ -8,6 +9,7 @@ mod table;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub use candidate::Candidate;
+pub(crate) use expandable::fits_with_expandable;
 pub use rank::Effect;
 pub(crate) use rank::NOTABLE;
 use rank::{Baseline, Score};

@@ -17,6 +17,7 @@ use crate::job::{
     FatalOom, Gap, JobError, Place, Remark, RequestLog, Run, Size, check_runs, refuse, remarks,
     remarks_by_device,
 };
+use crate::search::fits_with_expandable;
 use crate::text::Mebibytes;
 
 /// The answer of `vramsim whatif`.
@@ -193,7 +194,7 @@ impl DeviceReport {
         caveats.extend(edit_caveats(&experiment, &question.edits, &edited));
         let needs_settings = !edited.is_empty() && (!fits || judged.is_close);
         let expandable_fits =
-            needs_settings.then(|| experiment.fits_with_expandable()).transpose()?;
+            needs_settings.then(|| fits_with_expandable(&experiment)).transpose()?;
         let need = || experiment.need_bytes(experiment.least_size_bytes()?, &outcomes);
         Ok(Self {
             place: run.place.clone(),
