@@ -68,6 +68,8 @@ pub struct TrialResult {
     pub stats: Stats,
     /// The recorded event of the first request that failed; 0 if the start state did not fit.
     pub first_failure: Option<usize>,
+    /// The same for each failed request.
+    pub failures: Vec<usize>,
     /// The calls that took memory from the driver or gave it back.
     pub driver_calls: u64,
     /// An estimate of the time in those calls.
@@ -103,7 +105,7 @@ impl Trial<'_> {
     pub fn run(&self, program: &Program) -> Result<TrialResult> {
         let mut simulation = self.start(program)?;
         let (calls_before, time_before_ns) = driver_cost(simulation.allocator.driver());
-        let mut first_failure = (simulation.failures > 0).then_some(0);
+        let mut failures = vec![0; simulation.failures as usize];
         let (mut timing, mut history, mut events) =
             (Timing::new(self.seed), Vec::new(), Vec::new());
         let opened = (self.opening_events > 0)
@@ -118,7 +120,7 @@ impl Trial<'_> {
             if opened == Some(index) {
                 simulation.allocator.reset_peak_stats(DEVICE)?;
             }
-            first_failure = first_failure.or((simulation.failures > 0).then_some(entry.event));
+            failures.resize(simulation.failures as usize, entry.event);
             if self.keeps_history {
                 simulation.allocator.drain_history(DEVICE, &mut events)?;
                 history.extend(events.drain(..).map(|event| (entry.event, event)));
@@ -128,7 +130,8 @@ impl Trial<'_> {
         let segments = self.keeps_history.then(|| simulation.allocator.segments(DEVICE));
         Ok(TrialResult {
             stats: simulation.allocator.stats(DEVICE)?,
-            first_failure,
+            first_failure: failures.first().copied(),
+            failures,
             driver_calls: calls - calls_before,
             driver_time_us: (time_ns - time_before_ns) / 1000,
             history,

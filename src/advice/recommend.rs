@@ -28,8 +28,9 @@ pub(crate) fn recommend(tried: &[DeviceReport], diagnosis: Option<Diagnosis<'_>>
     let failure = diagnosis.and_then(|it| it.failure);
     let device = quoted(tried);
     let mut advice = device.map_or_else(Vec::new, |device| from_search(tried, device, failure));
-    if diagnosis.is_none() && matches!(advice.last(), Some(Advice::MaySurvive { .. })) {
-        advice.push(Advice::RunExplain);
+    if matches!(advice.last(), Some(Advice::MaySurvive { .. })) {
+        advice.extend(diagnosis.is_none().then_some(Advice::RunExplain));
+        advice.extend(failure.map(|_| Advice::NeedLess { is_only_way: false }));
     }
     if let Some(oom) = failure {
         add_untried(&mut advice, oom, device.is_some());
@@ -105,16 +106,13 @@ fn about_settings(all: &[DeviceReport], device: &DeviceReport, failure: Option<&
             let of_failure = own.and_then(|oom| oom.limit_range);
             let size_range = (of_failure.filter(|_| device.size.source == SizeSource::Recording))
                 .unwrap_or([size.0, device.most_size_bytes.unwrap_or(size.0)]);
-            let (tensors, most) = (Mebibytes(device.peak_requested), size_range[1]);
-            if winner.verdict == Verdict::MaySurvive && failure.is_none() {
-                Advice::MaySurvive { size }
-            } else if most > size.0 && winner.min_capacity <= most && winner != recorded {
-                Advice::TrySettings { best, size_range }
-            } else if tensors.0 > most {
-                Advice::TensorsDoNotFit { as_recorded, tensors, size_range }
-            } else {
-                Advice::NoSettingFits { best, size }
+            let most = size_range[1];
+            if most > size.0 && winner.min_capacity <= most && winner != recorded {
+                return Advice::TrySettings { best, size_range };
             }
+            let worst = all.iter().map(|it| it.recorded.verdict).fold(Verdict::Fits, Ord::max);
+            about_shortfall(worst, device.peak_requested, size_range, as_recorded)
+                .unwrap_or(Advice::NoSettingFits { best, size })
         }
         Some(size) if !already_fits => {
             if winner.estimate && winner.is_close {
@@ -130,6 +128,25 @@ fn about_settings(all: &[DeviceReport], device: &DeviceReport, failure: Option<&
         }
         _ => Advice::UseSettingsToSave(best),
     }
+}
+
+/// What every command says of a job that does not fit, whichever settings are tried. `verdict` is that
+/// of the job as it is.
+fn about_shortfall(
+    verdict: Verdict,
+    tensor_bytes: u64,
+    size_range: [u64; 2],
+    as_recorded: Option<AsRecorded>,
+) -> Option<Advice> {
+    if verdict == Verdict::MaySurvive {
+        return Some(Advice::MaySurvive { size: Mebibytes(size_range[0]) });
+    }
+    let tensors = Mebibytes(tensor_bytes);
+    (tensor_bytes > size_range[1]).then_some(Advice::TensorsDoNotFit {
+        as_recorded,
+        tensors,
+        size_range,
+    })
 }
 
 /// Advises vramsim's allocator if it gets the job through and no setting of PyTorch's is sure to.
@@ -214,17 +231,15 @@ pub(crate) fn for_prediction(
     size_range: [u64; 2],
     expandable_fits: Option<bool>,
 ) -> Option<Advice> {
-    let tensors = Mebibytes(tensor_bytes);
-    match verdict {
-        Verdict::Fits | Verdict::FitsSoFar | Verdict::MayFit => None,
-        Verdict::MaySurvive => Some(Advice::RunExplain),
-        Verdict::Fails | Verdict::ProbablyFails if tensor_bytes > size_range[1] => {
-            Some(Advice::TensorsDoNotFit { as_recorded: None, tensors, size_range })
-        }
-        _ => match expandable_fits {
-            Some(fits) => fits.then_some(Advice::TryExpandableAfterEdit),
-            None => Some(Advice::RunTune),
-        },
+    if matches!(verdict, Verdict::Fits | Verdict::FitsSoFar | Verdict::MayFit) {
+        return None;
+    }
+    match (about_shortfall(verdict, tensor_bytes, size_range, None), expandable_fits) {
+        // The verdict itself says that.
+        (Some(Advice::MaySurvive { .. }), _) => Some(Advice::RunExplain),
+        (Some(advice), _) => Some(advice),
+        (None, Some(fits)) => fits.then_some(Advice::TryExpandableAfterEdit),
+        (None, None) => Some(Advice::RunTune),
     }
 }
 

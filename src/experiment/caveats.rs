@@ -21,7 +21,7 @@ impl Experiment<'_> {
         let collects = settings.collection_threshold().is_some();
         let has_varied = run.replay.inferred.bounds.iter().any(|bound| bound.varied);
         let keys = self.unused_keys();
-        let failures = run.survived_failures;
+        let failures = run.survived_failures.len();
         let caveats = that_hold([
             (failures > 0, Caveat::SurvivedFailures { failures }),
             (run.noted.simulated, Caveat::Simulated),
@@ -30,7 +30,7 @@ impl Experiment<'_> {
             (run.replay.inferred.start.is_some(), Caveat::StartsMidRun),
             (self.size.source == SizeSource::Recording && has_varied, Caveat::SizeChanged),
             (run.has_workspace_searches(), Caveat::WorkspaceFollowsOffer),
-            (self.may_have_workspace_search(), Caveat::WorkspaceSearch),
+            (!run.possible_searches.is_empty(), Caveat::WorkspaceSearch),
             (!keys.is_empty(), Caveat::UnusedSettings { keys, backend: settings.backend().name() }),
             (!is_compact && collects && self.size.limit.is_none(), Caveat::CollectionNeedsLimit),
             (self.is_estimate(), Caveat::DriverPoolEstimate),
@@ -60,25 +60,5 @@ impl Experiment<'_> {
     pub fn most_size_bytes(&self) -> Option<u64> {
         let ends = self.run.replay.inferred.bounds.iter().map(|bound| *bound.bytes.end());
         ends.min().filter(|&end| self.size.source == SizeSource::Recording && end < u64::MAX)
-    }
-
-    /// Whether the recording shows that a failed request need not end the job.
-    pub(super) fn may_survive_failures(&self) -> bool {
-        self.run.fatal_oom.is_none()
-            && (self.run.survived_failures > 0 || self.may_have_workspace_search())
-    }
-
-    /// Whether a large block is freed with no request in between and the cache is then emptied, as
-    /// cuDNN's benchmark does, though nothing else shows that it was that.
-    fn may_have_workspace_search(&self) -> bool {
-        use vramsim_replay::Step::{Allocate, EmptyCache, Free};
-        let large_bytes = self.run.replay.stats.requested_bytes.all.peak / 4;
-        self.run.program().entries.windows(3).any(|steps| {
-            matches!(
-                (&steps[0].step, &steps[1].step, &steps[2].step),
-                (&Allocate { block: Some(made), size_bytes, .. }, &Free { block, .. }, EmptyCache)
-                    if made == block && size_bytes > large_bytes
-            )
-        })
     }
 }

@@ -135,10 +135,7 @@ impl<'a> Experiment<'a> {
         let mut trial = Trial::new(self.settings.clone());
         (trial.capacity_bytes, trial.limit_bytes, trial.seed) = (size.capacity, size.limit, seed);
         trial.opening_events = self.run.opening_events;
-        trial.most_failures = match self.stops_at_failure {
-            true => 1,
-            false => self.run.survived_failures as u64 + MOST_NEW_FAILURES,
-        };
+        trial.most_failures = if self.stops_at_failure { 1 } else { self.most_failures() };
         trial.caps_workspaces |= self.run.allocator != AllocatorKind::Pytorch;
         let is_native = !self.run.replay.is_of_compact();
         trial.addresses_from = (seed == 0 && is_native && self.is_recorded_allocator())
@@ -148,6 +145,11 @@ impl<'a> Experiment<'a> {
         trial.keeps_start_layout =
             kind(&self.settings) == kind(&self.run.settings) && is_native && !self.is_edited;
         trial
+    }
+
+    fn most_failures(&self) -> u64 {
+        let expected = self.run.survived_failures.len() + self.run.possible_searches.len();
+        expected as u64 + MOST_NEW_FAILURES
     }
 
     /// `wanted`, or 1 if all trials would be alike. The driver's addresses matter only to plain

@@ -7,8 +7,8 @@ use vramsim_core::Result;
 use super::{DRIVER_POOL_ERROR, Experiment, Outcomes};
 use crate::job::Gap;
 
-/// Whether a job fits, as every command says it.
-#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize)]
+/// Whether a job fits, as every command says it. Best first.
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Verdict {
@@ -24,7 +24,7 @@ pub enum Verdict {
     /// The recorded requests fit, but the recording lacks some of the job.
     #[display("maybe")]
     MayFit,
-    /// A request fails, but the recording shows that the job can go on after that.
+    /// Requests fail, but only ones that the job can do without.
     #[display("may survive")]
     MaySurvive,
     /// A request fails in most of the trials, or for a reason that the whole job may not have.
@@ -66,11 +66,27 @@ impl Experiment<'_> {
             true if is_close => Verdict::ProbablyFits,
             true if gaps.contains(&Gap::End) => Verdict::FitsSoFar,
             true => Verdict::Fits,
-            false if self.may_survive_failures() => Verdict::MaySurvive,
+            false if self.may_survive(outcomes)? => Verdict::MaySurvive,
             false if borderline => Verdict::ProbablyFails,
             false => Verdict::Fails,
         };
         Ok(Judgement { verdict, fits, is_close, borderline })
+    }
+
+    /// Whether the only requests that fail are ones that the recorded job went on without, or that
+    /// seem to be a search for a workspace.
+    fn may_survive(&self, outcomes: &Outcomes) -> Result<bool> {
+        let (run, (seed, typical)) = (self.run, outcomes.typical());
+        let is_optional = |event: &usize| {
+            run.survived_failures.contains(event) || run.possible_searches.contains(event)
+        };
+        let so_far = run.fatal_oom.is_none() && typical.failures.iter().all(is_optional);
+        if !(so_far && self.stops_at_failure) {
+            return Ok(so_far);
+        }
+        let mut trial = self.trial(seed, self.size);
+        trial.most_failures = self.most_failures();
+        Ok(trial.run(&self.program)?.failures.iter().all(is_optional))
     }
 
     /// Whether the answer is an estimate that its own error could overturn.

@@ -13,6 +13,7 @@ mod remark;
 pub(crate) mod request_log;
 mod run;
 mod size;
+mod workspace;
 
 pub use allocator_kind::AllocatorKind;
 pub use card::{Card, UnknownCard};

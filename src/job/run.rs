@@ -1,12 +1,14 @@
 //! One device's history, replayed.
 
+use std::collections::BTreeSet;
+
 use vramsim_core::{Action, DeviceId, Settings, TorchVersion};
 use vramsim_replay::{self as replay, Program, Replay, ReplayError, Step, items_of, key_of};
 use vramsim_traces::Snapshot;
 
 use super::{
     AllocatorKind, FatalOom, Gap, JobError, Place, Rank, RecordedMetadata, RequestLog, Size,
-    fatal_oom, refuse,
+    fatal_oom, refuse, workspace,
 };
 use crate::caveat::Caveat;
 use crate::text::grouped;
@@ -30,8 +32,10 @@ pub struct Run<'a> {
     pub(crate) size: Size,
     /// Set if the recording ends in an OOM.
     pub(crate) fatal_oom: Option<FatalOom>,
-    /// How many requests failed without ending the job, apart from those of workspace searches.
-    pub(crate) survived_failures: usize,
+    /// The events of the requests that failed without ending the job, apart from workspace searches.
+    pub(crate) survived_failures: BTreeSet<usize>,
+    /// The events of the requests that may be workspace searches, but are run as recorded.
+    pub(crate) possible_searches: BTreeSet<usize>,
     /// What the recording lacks of the job.
     pub(crate) gaps: Vec<Gap>,
     /// What was left out of the job that it belongs to.
@@ -77,10 +81,15 @@ impl<'a> Run<'a> {
         let program = with_searches.as_ref().unwrap_or(&replay.program);
         let log = RequestLog::of(snapshot);
         let fatal_oom = log.map_or_else(|| FatalOom::find(program), |log| log.fatal_oom);
-        let survived_failures = fatal_oom::failures(program).filter(|it| it.1).count();
+        let survived = fatal_oom::failures(program).filter(|&(_, is_survived)| is_survived);
+        let survived_failures: BTreeSet<_> =
+            survived.map(|(at, _)| program.entries[at].event).collect();
+        let has_survived =
+            !survived_failures.is_empty() || log.is_some_and(RequestLog::has_survived);
+        let peak_bytes = replay.stats.requested_bytes.all.peak;
         let gaps = [
             (starts_mid_run, Gap::Start),
-            (survived_failures > 0 || log.is_some_and(RequestLog::has_survived), Gap::SkippedWork),
+            (has_survived, Gap::SkippedWork),
             (noted.is_simulated_from_part, Gap::Source),
             (fatal_oom.is_some(), Gap::End),
         ];
@@ -89,6 +98,7 @@ impl<'a> Run<'a> {
             job_caveats: Vec::new(),
             opening_events: recording.opening_events(),
             survived_failures,
+            possible_searches: workspace::possible_searches(program, peak_bytes),
             with_searches,
             size: Size::of_recording(&noted, &replay.inferred),
             allocator: AllocatorKind::of(snapshot, &settings),
@@ -114,7 +124,7 @@ impl<'a> Run<'a> {
 
     /// Greater for a run whose recording went worse. Every answer lists the greatest first.
     pub(crate) fn severity(&self) -> (bool, bool) {
-        (self.fatal_oom.is_some(), self.survived_failures > 0)
+        (self.fatal_oom.is_some(), !self.survived_failures.is_empty())
     }
 
     /// Refuses a history that could be followed only in part, since its peak would be too low.

@@ -51,12 +51,25 @@ fn the_text_has_each_sentence_of_the_json() {
 
 #[test]
 fn a_job_that_may_survive_is_said_to_in_the_json_too() {
-    let [whatif, tune] =
-        ["whatif", "tune"].map(|it| ask(&[it, "@pool_options.cap", "--limit=4MiB"]));
+    let [whatif, tune, explain] =
+        ["whatif", "tune", "explain"].map(|it| ask(&[it, "@pool_options.cap", "--limit=1164MiB"]));
+    assert!(kinds(&explain["advice"]).contains(&"may-survive"), "{}", explain["next"]);
     assert_eq!(whatif["devices"][0]["verdict"], "may-survive");
-    assert_eq!(tune["devices"][0]["candidates"][0]["verdict"], "may-survive");
+    assert_eq!(tune["devices"][0]["recorded"]["verdict"], "may-survive");
     assert_eq!(kinds(&tune["advice"]), ["may-survive", "run-explain"]);
     assert!([whatif, tune].iter().all(|it| kinds(&it["caveats"]).contains(&"survived-failures")));
+}
+
+#[test]
+fn one_caught_failure_does_not_make_other_failures_survivable() {
+    for command in ["whatif", "tune", "explain"] {
+        let answer = ask(&[command, "@pool_options.cap", "--limit=600MiB"]);
+        assert!(kinds(&answer["advice"]).contains(&"tensors-do-not-fit"), "{}", answer["advice"]);
+        assert!(!answer.to_string().contains("may-survive"), "{command}");
+    }
+    // Here the tensors fit, and requests fail that did not in the recording.
+    let answer = device(&["whatif", "@pool_options.cap", "--limit=1162MiB"]);
+    assert_eq!(answer["verdict"], "probably-fails");
 }
 
 #[test]

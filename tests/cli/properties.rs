@@ -172,11 +172,7 @@ fn all_commands_agree_on_each_figure() {
             "{name}"
         );
         let advised = kinds(&explained["advice"]);
-        // Only `explain` studies the failure that a job survived, so it says what would avoid it.
-        let is_shared = |kind: &&str| match *kind {
-            "may-survive" => !advised.iter().any(|it| it.ends_with("-to-fit")),
-            _ => advised.contains(kind) || *kind == "run-explain",
-        };
+        let is_shared = |kind: &&str| advised.contains(kind) || *kind == "run-explain";
         assert!(kinds(&tuned["advice"]).iter().all(is_shared), "{name}: {advised:?}");
 
         for candidate in [&candidates[0], &candidates[5], &device["recorded"], &device["compact"]] {

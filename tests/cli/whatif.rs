@@ -103,8 +103,9 @@ fn no_setting_is_ruled_out_unless_the_size_is_known_and_the_job_would_fail() {
         ("tune @lora_checkpointed.tight --limit 2GiB", NONE_HELPS),
         (&format!("{scaled} --limit 3498MiB"), NONE_HELPS),
         (scaled, "The real size may be up to 3,89"),
-        ("whatif @pool_options.cap --limit=4MiB", MAY_SURVIVE),
-        ("tune @pool_options.cap --limit=4MiB", MAY_SURVIVE),
+        ("whatif @pool_options.cap --limit=1164MiB", MAY_SURVIVE),
+        ("tune @pool_options.cap --limit=1164MiB", MAY_SURVIVE),
+        ("whatif @pool_options.cap --limit=4MiB", NONE_HELPS),
     ] {
         let said = vramsim(&words(line));
         said.assert_says(1, verdict);
