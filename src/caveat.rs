@@ -29,10 +29,20 @@ pub enum Caveat {
     SizeMayBeLarger { most: Mebibytes },
     #[display("Some smaller batches fail, since their blocks pack worse.")]
     SmallerBatchesFail,
+    #[display(
+        "This is only rank {number} of the job, and the others may need more. To cover them all, \
+         pass their folder."
+    )]
+    OneRank { number: u32 },
 
     // About the recording.
     #[display("{name} was left out, and its rank may need more than the others: {reason}.")]
     RankLeftOut { name: String, reason: String },
+    #[display(
+        "The answer covers only some ranks, and the others may need more: {}.",
+        missing_ranks(ranges)
+    )]
+    RanksMissing { ranges: Vec<[u64; 2]> },
     #[display("These files are of an earlier job, and were left out: {}.", files.join(", "))]
     OtherJobsLeftOut { files: Vec<String> },
     #[display("These files note no job, and were taken to be of this one: {}.", files.join(", "))]
@@ -201,7 +211,11 @@ impl Caveat {
     pub(crate) fn is_about_job(&self) -> bool {
         matches!(
             self,
-            Self::RankLeftOut { .. } | Self::OtherJobsLeftOut { .. } | Self::JobNotNoted { .. }
+            Self::OneRank { .. }
+                | Self::RanksMissing { .. }
+                | Self::RankLeftOut { .. }
+                | Self::OtherJobsLeftOut { .. }
+                | Self::JobNotNoted { .. }
         )
     }
 
@@ -213,6 +227,7 @@ impl Caveat {
                 | Self::SurvivedFailures { .. }
                 | Self::SizeMayBeLarger { .. }
                 | Self::SmallerBatchesFail
+                | Self::OneRank { .. }
         )
     }
 }
@@ -225,6 +240,21 @@ pub(crate) fn that_hold(all: impl IntoIterator<Item = (bool, Caveat)>) -> Vec<Ca
 /// Serialises caveats as a list of their sentences, without those that qualify the verdict.
 pub(crate) fn sentences<S: serde::Serializer>(all: &[Caveat], to: S) -> Result<S::Ok, S::Error> {
     to.collect_seq(all.iter().filter(|it| !it.qualifies_verdict()).map(Caveat::to_string))
+}
+
+/// Names ranks, given the first and last of each range of them.
+pub(crate) fn missing_ranks(ranges: &[[u64; 2]]) -> String {
+    const LISTED: usize = 4;
+    let name = |&[first, last]: &[u64; 2]| match first == last {
+        true => first.to_string(),
+        false => format!("{first} to {last}"),
+    };
+    let names = ranges.iter().take(LISTED).map(name).collect::<Vec<_>>().join(", ");
+    match ranges {
+        [[first, last]] if first == last => format!("rank {names} is missing"),
+        _ if ranges.len() > LISTED => format!("ranks {names} and more are missing"),
+        _ => format!("ranks {names} are missing"),
+    }
 }
 
 fn room(needed: Option<u64>, size: Option<u64>) -> String {

@@ -179,10 +179,16 @@ pub fn job_and_logs(
             _ => useless.push(name),
         }
     }
-    if let ([only], []) = (snapshots.read.as_mut_slice(), snapshots.failed.as_slice()) {
-        *only = Rank::new(None, std::mem::take(&mut only.snapshot));
-    }
-    let (job, useless) = (snapshots.into_job()?, useless.join(", "));
+    let has_folder = inputs.iter().filter_map(Input::path).any(Path::is_dir);
+    let job = match (snapshots.read.as_mut_slice(), snapshots.failed.as_slice()) {
+        ([only], []) if !has_folder => std::mem::take(&mut only.snapshot).into(),
+        ([only], []) => {
+            only.name = None;
+            snapshots.into_job()?
+        }
+        _ => snapshots.into_job()?,
+    };
+    let useless = useless.join(", ");
     if job.ranks().is_empty() && logs.is_empty() {
         let problem = "there is no out-of-memory message or snapshot here";
         return refuse(format!("{useless}: {problem}; {WANTED}"));

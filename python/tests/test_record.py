@@ -250,6 +250,7 @@ def test_a_rank_touches_only_its_own_gpu(cuda):
     run(cuda, source, devices=2, env={"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8"})
     snapshot = load(cuda.folder / "run.rank5.pickle.gz")
     assert snapshot["device_traces"][0] == [] and snapshot["vramsim"]["rank"] == 5
+    assert snapshot["vramsim"]["world_size"] == 8
     assert {key.split(".")[1] for key in snapshot["vramsim"] if "." in key} == {"1"}
 
 

@@ -26,7 +26,8 @@ def test_the_ranks_of_torchrun_agree_on_a_new_job_each_time(cuda):
 
 @pytest.fixture
 def job_of(monkeypatch):
-    def find(variables, rank):
+    def find(variables, number):
+        rank = _record_job.Rank(number, None)
         monkeypatch.setattr(os, "environ", dict(item.split("=") for item in variables.split()))
         return _record_job.current_job(None, rank, _record_job.inherited_job())
 
@@ -53,3 +54,17 @@ def test_ranks_that_were_started_one_by_one_agree_or_note_no_job(job_of):
     shared = "WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=29500"
     assert job_of(f"{shared} RANK=0", 0) == job_of(f"{shared} RANK=1", 1) is not None
     assert job_of(shared, 1) is None
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"RANK": "0", "WORLD_SIZE": "8", "SLURM_NTASKS": "2"}, (0, 8)),
+        ({"SLURM_PROCID": "1", "SLURM_NTASKS": "2"}, (1, 2)),
+        ({"SLURM_PROCID": "3"}, (3, None)),
+        ({"RANK": "1", "WORLD_SIZE": "many"}, (1, None)),
+    ],
+)
+def test_the_world_size_is_that_of_the_ranks_own_launcher(monkeypatch, variables, expected):
+    monkeypatch.setattr(os, "environ", variables)
+    assert _record_job.current_rank() == expected

@@ -17,7 +17,7 @@ from typing import Any, Literal
 from . import _record_sigterm, _record_snapshot
 from ._errors import Error
 from ._record_file import JOB_START, Destination
-from ._record_job import JOB_VARIABLE, current_job, current_rank, inherited_job
+from ._record_job import JOB_VARIABLE, Rank, current_job, current_rank, inherited_job
 
 Stacks = Literal["python", "all"] | None
 
@@ -150,7 +150,7 @@ class Recording:
         self._inherited_job = inherited_job()
         self._refusal: str | None = None
         self._last_complaint: str | None = None
-        self._rank: int | None = None
+        self._rank: Rank | None = None
         # Each device's sizes at its last failure, since they may have changed by the write.
         self._sizes: dict[int, _record_snapshot.Notes] = {}
         self._file_has_failure = False
@@ -241,7 +241,8 @@ class Recording:
         main = getattr(sys.modules.get("__main__"), "__spec__", None)
         is_launcher = _TORCHRUN in sys.modules or (main is not None and main.name == _TORCHRUN)
         is_child = multiprocessing.parent_process() or self._entered_in != os.getpid()
-        return not (is_child or is_launcher or current_rank())
+        rank = current_rank()
+        return not (is_child or is_launcher or (rank and rank.number))
 
     def _note_failure(self, device: int) -> None:
         """Writes now, or later if writes at failures have used up their share of the time."""

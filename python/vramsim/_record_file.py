@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from . import _native
 from ._errors import Error
+from ._record_job import Rank
 
 # When the job began, in nanoseconds, so that its processes know each other's files from old ones.
 JOB_START = "VRAMSIM_RECORD_SINCE"
@@ -122,8 +123,8 @@ class Destination:
         )
         return stream
 
-    def _choose_name(self, rank: int | None) -> Path:
-        path = self._wanted if rank is None else _tagged(self._wanted, f"rank{rank}")
+    def _choose_name(self, rank: Rank | None) -> Path:
+        path = self._wanted if rank is None else _tagged(self._wanted, f"rank{rank.number}")
         # A child process inherits its parent's rank, so its number among the children is added.
         if lineage := getattr(multiprocessing.current_process(), "_identity", ()):
             path = _tagged(path, "process" + "-".join(map(str, lineage)))
@@ -133,7 +134,7 @@ class Destination:
             path = _tagged(path, f"{host}-{os.getpid()}")
         return path
 
-    def write(self, snapshot: dict[str, Any], rank: int | None) -> Path:
+    def write(self, snapshot: dict[str, Any], rank: Rank | None) -> Path:
         """Replaces this process's file, whole or not at all. It uses up the snapshot's events."""
         try:
             with self._scratch() as scratch:

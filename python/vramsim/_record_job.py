@@ -11,7 +11,7 @@ import multiprocessing
 import os
 import sys
 import uuid
-from typing import Any
+from typing import Any, NamedTuple
 
 # The job of the process that began to record, for the processes that it starts.
 JOB_VARIABLE = "VRAMSIM_RECORD_JOB"
@@ -39,20 +39,31 @@ _THIS_HOST = ("localhost", "127.0.0.1", "::1")
 _STORE_TIMEOUT = datetime.timedelta(seconds=5)
 
 
-def _launched_rank() -> int | None:
+class Rank(NamedTuple):
+    """A process's place among several."""
+
+    number: int
+    world_size: int | None
+
+
+def _launched_rank() -> Rank | None:
     for rank_name, count_name in _RANK_VARIABLES:
         rank = os.environ.get(rank_name, "")
         if rank.isdecimal():
             count = os.environ.get(count_name, "1" if rank_name == "SLURM_PROCID" else "")
-            return None if (int(rank), count) == (0, "1") else int(rank)
+            if (int(rank), count) == (0, "1"):
+                return None
+            is_count = count.isdecimal() and int(count) > int(rank)
+            return Rank(int(rank), int(count) if is_count else None)
     return None
 
 
-def current_rank() -> int | None:
+def current_rank() -> Rank | None:
     """This process's rank, if it is one of several."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank()) if distributed.get_world_size() > 1 else None
+        world_size = int(distributed.get_world_size())
+        return Rank(int(distributed.get_rank()), world_size) if world_size > 1 else None
     return _launched_rank()
 
 
@@ -76,7 +87,7 @@ def inherited_job() -> str:
 
 @functools.cache
 def _agreed_through_torchrun(torch: Any) -> str | None:
-    """The first rank to ask puts its own proposal in the store that torchrun keeps for all hosts."""
+    """The first rank to ask puts its proposal in the store that torchrun keeps for all hosts."""
     key = f"vramsim/job/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
     try:
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -86,7 +97,7 @@ def _agreed_through_torchrun(torch: Any) -> str | None:
         return None
 
 
-def current_job(torch: Any, rank: int | None, inherited: str) -> str | None:
+def current_job(torch: Any, rank: Rank | None, inherited: str) -> str | None:
     """The `job` note, or None where the job's other processes might choose another."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return _agreed_through_torchrun(torch)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ._install import installed_conf
+from ._record_job import Rank
 
 NOTES_FORMAT = 1
 
@@ -41,7 +42,7 @@ def device_notes(torch: Any, device: int) -> Notes:
     return {f"device.{device}.{key}": value for key, value in notes.items()}
 
 
-def process_notes(torch: Any, rank: int | None, job: str | None, occasion: str) -> Notes:
+def process_notes(torch: Any, rank: Rank | None, job: str | None, occasion: str) -> Notes:
     notes: Notes = {
         "format": NOTES_FORMAT,
         # As a plain string, since its own class would make the pickle import torch.
@@ -49,7 +50,9 @@ def process_notes(torch: Any, rank: int | None, job: str | None, occasion: str) 
         "written_at": occasion,
     }
     if rank is not None:
-        notes["rank"] = rank
+        notes["rank"] = rank.number
+        if rank.world_size is not None:
+            notes["world_size"] = rank.world_size
     if job is not None:
         notes["job"] = job
     if (conf := installed_conf()) is not None:

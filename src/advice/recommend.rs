@@ -55,7 +55,7 @@ fn ends_in_oom(all: &[DeviceReport]) -> bool {
 }
 
 fn is_partial(all: &[DeviceReport]) -> bool {
-    Gap::before_end(all.iter().flat_map(|device| &device.gaps)).is_some()
+    all.iter().flat_map(|device| &device.gaps).any(|gap| *gap != Gap::End)
 }
 
 fn from_search(all: &[DeviceReport], device: &DeviceReport, failure: Option<&Oom>) -> Vec<Advice> {

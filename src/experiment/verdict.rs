@@ -15,7 +15,7 @@ pub enum Verdict {
     /// No request fails in any trial, and the recording is whole.
     #[display("yes")]
     Fits,
-    /// The same, up to the OOM that the recording ends in.
+    /// The same, up to the end of a recording that is cut short.
     #[display("so far")]
     FitsSoFar,
     /// A request fails in a minority of the trials, or an estimate leaves little room.
@@ -64,7 +64,7 @@ impl Experiment<'_> {
         let verdict = match fits {
             true if is_in_doubt => Verdict::MayFit,
             true if is_close => Verdict::ProbablyFits,
-            true if gaps.contains(&Gap::End) => Verdict::FitsSoFar,
+            true if self.run.is_cut_short() => Verdict::FitsSoFar,
             true => Verdict::Fits,
             false if self.may_survive(outcomes)? => Verdict::MaySurvive,
             false if borderline => Verdict::ProbablyFails,

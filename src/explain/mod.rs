@@ -30,7 +30,7 @@ pub struct Explanation {
     pub verdict: String,
     /// Whether the recording lacks more of the job than its end, or the best settings are a close call.
     pub borderline: bool,
-    /// Whether any device's recording ends in an OOM.
+    /// Whether any device's recording ends before the job did, as at an OOM.
     pub recording_cut_short: bool,
     /// What to do about it, best first.
     pub advice: Vec<Remark<Advice>>,
@@ -266,7 +266,7 @@ fn device_caveats(device: &Device) -> Vec<Caveat> {
     let was_written_at_oom = device.noted.written_at.as_deref() == Some("oom");
     let diverged = device.first_divergence.map(|event| Caveat::LayoutUnknown { event });
     let others = that_hold([
-        (device.recording_cut_short && was_written_at_oom, Caveat::WrittenAtFailure),
+        (device.ends_in_oom() && was_written_at_oom, Caveat::WrittenAtFailure),
         (device.noted.simulated, Caveat::Simulated),
         (device.starts_mid_run, Caveat::StartsMidRun),
         (!device.has_stacks && !device.request_log, Caveat::NoStacks),

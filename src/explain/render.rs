@@ -72,7 +72,8 @@ impl Explanation {
         let is_worst = place == self.devices.first().map(|worst| &worst.place);
         let facts = device.map(|it| summary::findings(it, is_worst && self.failure().is_none()));
         let caveats = self.caveats.iter().filter(|caveat| {
-            !caveat.value.qualifies_verdict() && [None, place].contains(&caveat.place.as_ref())
+            let is_new = !caveat.value.qualifies_verdict() || caveat.value.is_about_job();
+            is_new && [None, place].contains(&caveat.place.as_ref())
         });
         facts.into_iter().flatten().chain(caveats.map(ToString::to_string)).collect()
     }
@@ -102,7 +103,7 @@ impl Explanation {
         writeln!(f, "\nAll devices, worst first: peak reserved, and peak in tensors")?;
         for device in &self.devices {
             let (reserved, live) = (Bytes(device.peak_reserved), Bytes(device.peak_live));
-            let outcome = match (device.failures, device.recording_cut_short) {
+            let outcome = match (device.failures, device.ends_in_oom()) {
                 (0, _) => String::new(),
                 (_, true) => ", ran out of memory".to_owned(),
                 (count, false) => format!(", survived {}", counted(count, "failure")),

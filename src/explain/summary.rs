@@ -155,7 +155,7 @@ pub(super) fn findings(device: &Device, describes_peak: bool) -> Vec<String> {
             counted(stalls, "request")
         ));
     }
-    if device.recording_cut_short && device.failures > 1 {
+    if device.ends_in_oom() && device.failures > 1 {
         found.push(format!(
             "{} failed earlier, and the program went on.",
             counted(device.failures - 1, "request")

@@ -37,7 +37,7 @@ pub struct Report {
     pub safe_batch: Option<u64>,
     /// Whether sizes had to be guessed, as they are from one recording, or the back end is modelled.
     pub estimate: bool,
-    /// Whether the scaled recording ends in an OOM, so that nothing is known beyond it.
+    /// Whether the scaled recording ends before the job did, as at an OOM.
     pub recording_cut_short: bool,
     /// Which device it is.
     #[serde(flatten)]
@@ -159,7 +159,7 @@ impl Report {
             borderline: batches.iter().filter(is_edge).any(|it| it.borderline),
             safe_batch,
             estimate: job.models.is_estimate || experiment.is_estimate(),
-            recording_cut_short: experiment.run.fatal_oom.is_some(),
+            recording_cut_short: experiment.run.is_cut_short(),
             place: experiment.run.place.clone(),
             conf: question.conf.clone().unwrap_or_else(|| experiment.run.conf.clone()),
             size: experiment.size,

@@ -22,6 +22,8 @@ pub struct RecordedMetadata {
     pub torch_version: Option<String>,
     /// The process's rank.
     pub rank: Option<u32>,
+    /// How many ranks its job has.
+    pub world_size: Option<u32>,
     /// The device's name.
     pub gpu: Option<String>,
     /// The device's memory.
@@ -97,6 +99,7 @@ impl RecordedMetadata {
             rules: torch_version.as_deref().and_then(|text| text.parse().ok()),
             torch_version,
             rank: reader.number("rank", u32::MAX.into()).map(|rank| rank as u32),
+            world_size: reader.number("world_size", u32::MAX.into()).map(|count| count as u32),
             gpu: reader.text(&key("name"), |_| true),
             total,
             capacity: reader.number(&key("capacity"), most_bytes),

@@ -45,11 +45,13 @@ pub struct Job {
     unread: Vec<UnreadRank>,
     /// The files that were left out because they are of another job.
     of_other_jobs: Vec<String>,
+    /// Whether it is one snapshot that the user picked, so that only that rank is asked about.
+    is_picked: bool,
 }
 
 impl From<Snapshot> for Job {
     fn from(snapshot: Snapshot) -> Self {
-        Self { ranks: vec![Rank::new(None, snapshot)], ..Self::default() }
+        Self { ranks: vec![Rank::new(None, snapshot)], is_picked: true, ..Self::default() }
     }
 }
 
@@ -60,7 +62,8 @@ impl Job {
         let newest = noted.max_by_key(|rank| rank.age()).and_then(Rank::job).map(str::to_owned);
         let is_ours = |rank: &Rank| rank.job().is_none() || rank.job() == newest.as_deref();
         let (ranks, others): (_, Vec<_>) = ranks.into_iter().partition(is_ours);
-        Self { ranks, unread, of_other_jobs: others.into_iter().filter_map(|it| it.name).collect() }
+        let of_other_jobs = others.into_iter().filter_map(|it| it.name).collect();
+        Self { ranks, unread, of_other_jobs, is_picked: false }
     }
 
     /// Leaves a rank out of all the jobs if one of them lacks it, so that the others still pair up.
@@ -83,12 +86,20 @@ impl Job {
             (!others.is_empty(), Caveat::OtherJobsLeftOut { files: others }),
             ((1..self.ranks.len()).contains(&files.len()), Caveat::JobNotNoted { files }),
         ]);
-        unread.chain(of_jobs).collect()
+        let ranges = rank::missing(&self.ranks, &self.unread);
+        let of_ranks = match self.ranks.first().and_then(|rank| rank.number) {
+            _ if ranges.is_empty() => None,
+            number if self.is_picked => number.map(|number| Caveat::OneRank { number }),
+            _ => Some(Caveat::RanksMissing { ranges }),
+        };
+        unread.chain(of_ranks).chain(of_jobs).collect()
     }
 
-    /// The gap that a file which cannot be read leaves.
+    /// The gap that a file which cannot be read, or is not there, leaves.
     pub(crate) fn gap(&self) -> Option<Gap> {
-        self.unread.first().map(|rank| Gap::Rank(rank.name.clone()))
+        let ranges = rank::missing(&self.ranks, &self.unread);
+        let absent = (!self.is_picked && !ranges.is_empty()).then_some(Gap::Ranks(ranges));
+        self.unread.first().map(|rank| Gap::Rank(rank.name.clone())).or(absent)
     }
 
     /// The recordings, in the order given.

@@ -87,11 +87,14 @@ impl<'a> Run<'a> {
         let has_survived =
             !survived_failures.is_empty() || log.is_some_and(RequestLog::has_survived);
         let peak_bytes = replay.stats.requested_bytes.all.peak;
+        let written_at = noted.written_at.as_deref().filter(|_| fatal_oom.is_none());
         let gaps = [
             (starts_mid_run, Gap::Start),
             (has_survived, Gap::SkippedWork),
             (noted.is_simulated_from_part, Gap::Source),
             (fatal_oom.is_some(), Gap::End),
+            (written_at == Some("sigterm"), Gap::Stopped),
+            (matches!(written_at, Some("oom" | "save")), Gap::Unfinished),
         ];
         Ok(Some(Self {
             gaps: gaps.into_iter().filter_map(|(holds, gap)| holds.then_some(gap)).collect(),
@@ -116,6 +119,11 @@ impl<'a> Run<'a> {
     /// What the job asked for, in the form that can be run with changes.
     pub(crate) fn program(&self) -> &Program {
         self.with_searches.as_ref().unwrap_or(&self.replay.program)
+    }
+
+    /// Whether the recording ends before the job did.
+    pub(crate) fn is_cut_short(&self) -> bool {
+        self.gaps.iter().any(Gap::is_at_end)
     }
 
     pub(crate) fn has_workspace_searches(&self) -> bool {

@@ -42,9 +42,9 @@ pub struct DeviceReport {
     pub place: Place,
     /// The size that was tried.
     pub size: Size,
-    /// Whether the recording ends in an OOM, so that nothing is known beyond it.
+    /// Whether the recording ends before the job did, as at an OOM.
     pub recording_cut_short: bool,
-    /// That OOM.
+    /// The OOM that it ends in.
     #[serde(rename = "cut")]
     pub fatal_oom: Option<FatalOom>,
     /// The bytes that the blocks in use need at their peak, which no setting can lower.
@@ -282,7 +282,7 @@ impl DeviceReport {
         Ok(Self {
             place: run.place.clone(),
             size: experiment.size,
-            recording_cut_short: run.fatal_oom.is_some(),
+            recording_cut_short: run.is_cut_short(),
             fatal_oom: run.fatal_oom,
             peak_requested: experiment.tensor_bytes(),
             recorded: search.recorded.results[index].clone(),

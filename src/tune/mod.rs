@@ -20,7 +20,7 @@ pub struct Report {
     pub fits: bool,
     /// Whether the real job may do the opposite, on any device.
     pub borderline: bool,
-    /// Whether any device's recording ends in an OOM.
+    /// Whether any device's recording ends before the job did, as at an OOM.
     pub recording_cut_short: bool,
     /// The line that sets them.
     pub command: String,

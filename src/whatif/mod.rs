@@ -49,9 +49,9 @@ pub struct DeviceReport {
     pub borderline: bool,
     /// Both of those in one word, allowing for failures that the job may survive.
     pub verdict: Verdict,
-    /// Whether the recording ends in an OOM, so that nothing is known beyond it.
+    /// Whether the recording ends before the job did, as at an OOM.
     pub recording_cut_short: bool,
-    /// That OOM.
+    /// The OOM that it ends in.
     #[serde(rename = "cut")]
     pub fatal_oom: Option<FatalOom>,
     /// The `torch.cuda.memory_stats()` of a typical trial. It runs on past a failed request.
@@ -202,7 +202,7 @@ impl DeviceReport {
             size: experiment.size,
             fits,
             borderline: judged.borderline,
-            recording_cut_short: run.fatal_oom.is_some(),
+            recording_cut_short: run.is_cut_short(),
             verdict,
             fatal_oom: experiment.fatal_oom(),
             memory_stats: typical.stats.to_torch_keys(),

@@ -112,7 +112,12 @@ impl DeviceReport {
         match self.verdict {
             Verdict::Fits | Verdict::Fails => format!("It {verb} in {size}."),
             Verdict::FitsSoFar => {
-                format!("It {verb} in {size}, but the recording cannot tell whether the rest fits.")
+                let why = self.gaps.first().filter(|&gap| *gap != Gap::End);
+                let (so_far, why) =
+                    why.map(|gap| (" so far", format!(": {gap}"))).unwrap_or_default();
+                format!(
+                    "It {verb} in {size}{so_far}, but the recording cannot tell whether the rest fits{why}."
+                )
             }
             Verdict::MayFit => format!(
                 "The recording cannot tell whether {size} is enough: {gap}. For the recorded part, {}.",

@@ -35,7 +35,7 @@ pub(super) fn add_typical_trial(
     if experiment.judge(&outcomes)?.verdict != Verdict::MaySurvive {
         trial.most_failures = 1;
     }
-    let is_replaced = |gap: &Gap| *gap == Gap::End && !outcomes.fits();
+    let is_replaced = |gap: &Gap| gap.is_at_end() && !outcomes.fits();
     if !experiment.run.gaps.iter().all(is_replaced) {
         snapshot.notes.insert(SOURCE.to_owned(), Note::Text("part".into()));
     }

@@ -69,6 +69,58 @@ fn a_truncated_rank_is_named_and_the_rest_give_no_plain_yes() {
 }
 
 #[test]
+fn ranks_with_no_file_give_no_plain_yes_unless_one_file_was_picked() {
+    for (ranks, world_size, missing) in [
+        (&[0, 3][..], None, Some("ranks 1 to 2 are missing")),
+        (&[0, 1], Some(3), Some("rank 2 is missing")),
+        (&[1], Some(u32::MAX.into()), Some("ranks 0, 2 to 4294967294 are missing")),
+        (&[0, 1], Some(2), None),
+    ] {
+        let context = TestContext::new();
+        for &rank in ranks {
+            let mut snapshot = noted(&[("rank", Note::Integer(rank))]);
+            snapshot
+                .notes
+                .extend(world_size.map(|it| ("world_size".to_owned(), Note::Integer(it))));
+            context.write(&format!("job/{rank}.pickle"), pickled(&snapshot));
+        }
+        for command in ["explain job", "whatif job", "fit --batch=2=job"] {
+            let said = context.run(&format!("{command} --gpu=T4"));
+            let text = said.stdout.replace('\n', " ");
+            let first = text.split(". ").next().unwrap();
+            assert_eq!(first.contains("cannot tell"), missing.is_some(), "{said:#?}");
+            assert!(missing.is_none_or(|it| first.contains(it)), "{said:#?}");
+        }
+        let last = ranks[ranks.len() - 1];
+        for command in ["explain", "whatif"] {
+            let said = context.run(&format!("{command} job/{last}.pickle --gpu=T4"));
+            said.assert_says(0, &format!("This is only rank {last} of the job"));
+            said.assert_omits("cannot tell");
+        }
+    }
+}
+
+#[test]
+fn a_job_that_had_not_ended_fits_only_so_far() {
+    let context = TestContext::new();
+    for (occasion, gap) in [
+        ("sigterm", Some("the job was stopped")),
+        ("save", Some("before the job ended")),
+        ("exit", None),
+    ] {
+        let path = context.write_snapshot(&noted(&[("written_at", text(occasion))]));
+        let verdict = if gap.is_some() { "fits-so-far" } else { "fits" };
+        assert_has!(device(&["whatif", &path, "--gpu=T4"]), {
+            "verdict": verdict, "recording_cut_short": gap.is_some(),
+        });
+        vramsim(&["whatif", &path, "--gpu=T4"]).assert_says(0, gap.unwrap_or("It fits"));
+        let answer = explain(&[&path]);
+        assert_says(&answer["verdict"], gap.unwrap_or("No request failed."));
+        assert_has!(answer, {"advice/0/is_partial": gap.is_some()});
+    }
+}
+
+#[test]
 fn a_damaged_file_is_a_rank_if_it_is_named_like_one_that_was_read() {
     let (context, packed) =
         (TestContext::new(), std::fs::read(sample("graphs_and_pools.default")).unwrap());

@@ -52,7 +52,7 @@ pub struct Device {
     pub first_divergence: Option<usize>,
     /// Whether the history begins after the job did.
     pub starts_mid_run: bool,
-    /// Whether the history ends in a failure.
+    /// Whether the history ends before the job did, as at a failure.
     pub recording_cut_short: bool,
     /// Whether any request has a stack.
     pub has_stacks: bool,
@@ -88,6 +88,12 @@ pub struct Device {
     pub(super) severity: (bool, bool),
     #[serde(skip)]
     pub(crate) timeline: Timeline,
+}
+
+impl Device {
+    pub(super) fn ends_in_oom(&self) -> bool {
+        self.gaps.contains(&Gap::End)
+    }
 }
 
 impl<'a> Subject<'a> {
@@ -139,7 +145,7 @@ impl<'a> Subject<'a> {
             ),
             first_divergence: replay.and_then(Replay::layout_unknown_from),
             starts_mid_run: replay.is_some_and(|replay| replay.inferred.start.is_some()),
-            recording_cut_short: self.run.is_some_and(|run| run.fatal_oom.is_some()),
+            recording_cut_short: self.run.is_some_and(Run::is_cut_short),
             has_stacks: sites.has_stacks(),
             request_log: RequestLog::of(self.snapshot).is_some(),
             peak_reserved: peak.breakdown.reserved,
