@@ -30,7 +30,8 @@ pub(crate) fn recommend(tried: &[DeviceReport], diagnosis: Option<Diagnosis<'_>>
     let mut advice = device.map_or_else(Vec::new, |device| from_search(tried, device, failure));
     if matches!(advice.last(), Some(Advice::MaySurvive { .. })) {
         advice.extend(diagnosis.is_none().then_some(Advice::RunExplain));
-        advice.extend(failure.map(|_| Advice::NeedLess { is_only_way: false }));
+        let is_recorded = failure.is_some_and(|oom| oom.form == Form::Snapshot);
+        advice.extend(is_recorded.then_some(Advice::NeedLess { is_only_way: false }));
     }
     if let Some(oom) = failure {
         add_untried(&mut advice, oom, device.is_some());
@@ -59,17 +60,18 @@ fn is_partial(all: &[DeviceReport]) -> bool {
 }
 
 fn from_search(all: &[DeviceReport], device: &DeviceReport, failure: Option<&Oom>) -> Vec<Advice> {
+    // A history in which nothing fails says nothing about a message's failure.
+    let lacks_failure = failure.is_some_and(|oom| oom.form != Form::Snapshot);
+    if lacks_failure && all.iter().all(|device| device.recorded.fits) {
+        return Vec::new();
+    }
     let settings = about_settings(all, device, failure);
     let install = about_compact(all, device);
     if settings.changes_settings() {
         let need_less = is_narrow(device).then_some(Advice::NeedLess { is_only_way: false });
         return [Some(settings), install, need_less].into_iter().flatten().collect();
     }
-    // If the message's failure is not in the history, the history cannot justify "keep the settings".
-    let lacks_failure = failure.is_some_and(|oom| oom.form != Form::Snapshot)
-        && all.iter().all(|device| device.best().fits)
-        && !ends_in_oom(all);
-    install.into_iter().chain((!lacks_failure).then_some(settings)).collect()
+    install.into_iter().chain([settings]).collect()
 }
 
 fn about_settings(all: &[DeviceReport], device: &DeviceReport, failure: Option<&Oom>) -> Advice {
@@ -170,15 +172,16 @@ fn is_narrow(device: &DeviceReport) -> bool {
         && device.size.bound_bytes().is_some_and(is_near)
 }
 
-/// Adds what a failure's causes suggest, except where a search has settled the same matter.
+/// Adds what a failure's causes suggest, except where a search has settled the same matter. It
+/// can do so only for a failure that is in the history.
 fn add_untried(advice: &mut Vec<Advice>, oom: &Oom, has_searched: bool) {
     let is_for_search = |cause| matches!(cause, Cause::Full | Cause::Fragmentation);
     let has_settings = advice.iter().any(Advice::changes_settings);
     let has_remedy = advice.iter().any(Advice::is_remedy);
     let is_recorded = oom.form == Form::Snapshot;
-    let is_settled = |cause| has_searched && (has_settings || is_recorded) && is_for_search(cause);
+    let is_settled = |cause| has_searched && is_recorded && is_for_search(cause);
     let untried = causes(oom).filter(|&cause| !is_settled(cause));
-    let leads = !(has_settings || is_recorded && is_for_search(oom.cause));
+    let leads = !(is_recorded && (has_settings || is_for_search(oom.cause)));
     let at = if leads { 0 } else { advice.len() };
     let untried = untried.map(|cause| (cause, for_cause(cause, oom, has_remedy)));
     advice.splice(at..at, with_known_remedies(untried, oom));

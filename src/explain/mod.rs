@@ -75,8 +75,11 @@ impl Explanation {
     /// Explains a job's snapshots, its logs or both. Either may be empty.
     pub fn new(job: &Job, logs: &[Log], question: &Question) -> Result<Self, JobError> {
         let only = question.device.filter(|_| !job.ranks().is_empty());
-        let runs = job.runs(only, question.torch_version)?;
+        let mut runs = job.runs(only, question.torch_version)?;
         let mut answer = Self::diagnose(job, &runs, logs, question)?;
+        if answer.failure().is_some_and(|oom| oom.form != Form::Snapshot) {
+            runs.iter_mut().for_each(|run| run.gaps.push(Gap::Failure));
+        }
         let worst = answer.devices.first().filter(|_| answer.lead.is_none());
         let worst_run = worst.and_then(|device| runs.iter().find(|run| run.place == device.place));
         let request_log = worst_run.and_then(|run| RequestLog::of(run.snapshot));

@@ -17,6 +17,8 @@ pub(crate) enum Gap {
     SkippedWork,
     #[display("it was simulated from a part of the job")]
     Source,
+    #[display("the message's failure is not in it")]
+    Failure,
     #[display("it ends in an OOM")]
     End,
     #[display("the job was stopped by SIGTERM")]

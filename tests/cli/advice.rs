@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::generated::{AS_IT_IS, GeneratedJob};
 use crate::support::*;
 
 #[test]
@@ -77,9 +78,25 @@ fn no_setting_is_ruled_out_after_one_that_helps() {
     let message =
         "CUDA out of memory. Tried to allocate 90.00 GiB (GPU 0; 23.64 GiB total capacity";
     assert_eq!(explain(&[message])["advice"][0]["is_only_way"], true);
-    let answer = explain(&[&sample("gpt2_varlen.truncated"), message, "--gpu=H200"]);
-    assert_eq!(kinds(&answer["advice"]), ["use-settings-to-save", "check-shapes"]);
+    let answer = explain(&[&sample("gpt2_varlen.default"), message, "--limit=6600MiB"]);
+    assert_eq!(kinds(&answer["advice"]), ["check-shapes", "use-settings-to-fit"]);
     assert!(!answer["next"].to_string().contains("No setting"), "{}", answer["next"]);
+}
+
+#[test]
+fn a_failure_that_the_history_lacks_gets_its_own_advice_and_no_yes() {
+    let (context, job) = (TestContext::new(), GeneratedJob::new(1).run(AS_IT_IS));
+    let path = context.write_snapshot(&job.snapshot);
+    for message in [
+        "CUDA out of memory. Tried to allocate 2.00 GiB (GPU 0; 23.64 GiB total capacity; 22.00 GiB \
+         already allocated; 1.00 GiB free; 22.10 GiB reserved in total by PyTorch)",
+        "RuntimeError: [enforce fail at alloc_cpu.cpp:117] err == 0. DefaultCPUAllocator: can't \
+         allocate memory: you tried to allocate 68719476736 bytes. Error code 12",
+    ] {
+        let answer = explain(&[&path, message]);
+        assert_eq!(answer["next"], explain(&[message])["next"]);
+        assert_has!(answer, {"borderline": true, "remedies/0/verdict": "may-fit", "trial/command": null});
+    }
 }
 
 /// Checks what must hold between the advice and the remedies of any explanation.
