@@ -101,6 +101,11 @@ pub enum Caveat {
     GpuSizeUnknown { reachable: u64 },
     #[display("No setting could be tried: {reason}.")]
     NothingTried { reason: String },
+    #[display(
+        "Whether the job fits in the size that you gave was not tried, since that takes a recorded \
+         history. The size only stands in for one that a message lacks."
+    )]
+    SizeNotTried,
 
     // About the metadata that `vramsim.record` adds.
     #[display("These notes make no sense, and were ignored: {}.", keys.join(", "))]

@@ -28,15 +28,17 @@ const EXPANDABLE: &str =
 pub enum Advice {
     // From running the job's requests under other settings.
     #[display(
-        "{} {} then {}{}, with {} MiB to spare: it needs {} instead of {}.{}",
+        "{} {} then {}{}{}: it needs {} instead of {}.{}",
         best.opening("Use"), subject(best.is_partial),
         if *is_uncertain { "probably " } else if *is_narrow { "only just " } else { "" },
-        fits(best.ends_in_oom), grouped(spare >> 20), best.needs, best.recorded_needs, best.later()
+        fits(best.ends_in_oom),
+        or_empty(&spare.map(|it| format!(", with {} MiB to spare", grouped(it >> 20)))),
+        best.needs, best.recorded_needs, best.later()
     )]
     UseSettingsToFit {
         #[serde(flatten)]
         best: Comparison,
-        spare: u64,
+        spare: Option<u64>,
         is_uncertain: bool,
         is_narrow: bool,
     },

@@ -120,7 +120,8 @@ fn about_settings(all: &[DeviceReport], device: &DeviceReport, failure: Option<&
             if winner.estimate && winner.is_close {
                 return Advice::NoSettingIsSure { best, size };
             }
-            let spare = size.0.saturating_sub(winner.min_capacity);
+            // What the recording lacks may take any margin.
+            let spare = (!is_partial).then(|| size.0.saturating_sub(winner.min_capacity));
             let (is_uncertain, is_narrow) =
                 (all.iter().any(|it| !is_sure(it.best())), is_narrow(device));
             Advice::UseSettingsToFit { best, spare, is_uncertain, is_narrow }

@@ -93,6 +93,9 @@ impl Explanation {
         answer.notes.extend(tried.as_ref().err().cloned());
         answer
             .notes
+            .extend(question.size.filter(|_| runs.is_empty()).map(|_| Caveat::SizeNotTried));
+        answer
+            .notes
             .extend(runs.first().map_or_else(|| job.caveats(), |run| run.job_caveats.clone()));
         let tried = tried.unwrap_or_default();
         answer.order_as(&tried);

@@ -12,6 +12,7 @@ fn advice_and_caveats_carry_their_numbers_and_their_device() {
         "kind": "use-settings-to-fit", "conf": "expandable_segments:True",
         "needs": 3227 * MIB, "recorded_needs": 3896 * MIB,
     });
+    assert_says(&answer["advice"][0]["text"], "with 271 MiB to spare");
     let needed = &answer["devices"][0]["cut"]["needed"];
     assert_has!(answer["caveats"][0], {"kind": "ends-in-oom", "needed": needed, "device": 0});
 }
@@ -97,6 +98,13 @@ fn a_failure_that_the_history_lacks_gets_its_own_advice_and_no_yes() {
         assert_eq!(answer["next"], explain(&[message])["next"]);
         assert_has!(answer, {"borderline": true, "remedies/0/verdict": "may-fit", "trial/command": null});
     }
+}
+
+#[test]
+fn a_size_that_there_is_nothing_to_try_in_is_said_not_to_be_tried() {
+    let message = error_of(LORA);
+    assert_eq!(kinds(&explain(&[&message, "--gpu=H200"])["caveats"]), ["size-not-tried"]);
+    assert!(kinds(&explain(&[&message])["caveats"]).is_empty());
 }
 
 /// Checks what must hold between the advice and the remedies of any explanation.

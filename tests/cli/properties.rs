@@ -90,6 +90,7 @@ fn follow(case: &Case, advice: &Value, recorded: &RealRun, name: &str) -> bool {
         let is_past = |met| advice["ends_in_oom"] == true && Some(met) > recorded.first_failure;
         failure_in(limit).is_none_or(is_past)
     };
+    assert!(advice["is_partial"] != true || advice["spare"].is_null(), "{name}: {advice:#}");
     let is_kept = match kind {
         "tensors-do-not-fit" => bytes("tensors") <= case.whole.peak_requested,
         _ if ["is_partial", "is_uncertain", "estimate"].iter().any(|key| advice[key] == true) => {

@@ -144,6 +144,7 @@ fn a_job_in_the_corpus_that_skipped_work_gives_no_plain_yes() {
     let line = ["whatif", &in_corpus("churn.tight"), "--conf", EXPANDABLE, "--limit=6577MiB"];
     assert_eq!(device(&line)["borderline"], true);
     vramsim(&line).assert_omits("It fits");
+    assert_has!(explain(&[line[1]])["advice"][0], {"kind": "use-settings-to-fit", "spare": null});
 }
 
 #[test]
