@@ -31,6 +31,7 @@ const CARDS: &[(&str, u64)] = &[
     ("H20", 97_280),
     ("H20-3e", 143_150),
     ("H200", 143_150),
+    ("H200-NVL", 143_150),
     ("GH200-96GB", 96_760),
     ("GH200-144GB", 145_400),
     ("B200", 182_630),
@@ -150,6 +151,7 @@ mod tests {
             ("NVIDIA A800 80GB PCIe", "A800-80GB"),
             ("h100nvl", "H100-NVL"),
             ("NVIDIA H20", "H20"),
+            ("NVIDIA H200 NVL", "H200-NVL"),
             ("NVIDIA GH200 480GB", "GH200-96GB"),
             ("NVIDIA GH200 144G HBM3e", "GH200-144GB"),
             ("B200 192GB", "B200"),
@@ -168,7 +170,7 @@ mod tests {
             H100 81079,H100-NVL 95320,H20 97285,H200 143156,GH200-480GB 96768,B200 182630,\
             B300 274114,A5000 24138,A6000 48676,PRO-6000 97250,2080Ti 10825,3060-12GB 11908,\
             3070 7753,3080-10GB 9851,3090 24259,4060 7807,4060Ti-8GB 7806,4060Ti-16GB 15944,\
-            4080 15945,4090 24081,5070 11776,5070Ti 15821,5080 15840,5090 32102";
+            4080 15945,4090 24081,5070 11776,5070Ti 15821,5080 15840,5090 32102,H200-NVL 143156";
         for (name, mib) in reports.split(',').filter_map(|report| report.split_once(' ')) {
             let listed = name.parse::<Card>().unwrap().total >> 20;
             assert!((listed..listed + listed / 100).contains(&mib.parse().unwrap()), "{name}");
