@@ -30,6 +30,12 @@ pub enum Caveat {
     #[display("Some smaller batches fail, since their blocks pack worse.")]
     SmallerBatchesFail,
     #[display(
+        "What runs out is address space, and not memory: an expandable segment reserves addresses \
+         for 9/8 of the GPU, and each stream and pool has its own. Use fewer of those, or no \
+         expandable segments. A smaller GPU allows more of them."
+    )]
+    OutOfAddresses,
+    #[display(
         "This is only rank {number} of the job, and the others may need more. To cover them all, \
          pass their folder."
     )]
@@ -232,6 +238,7 @@ impl Caveat {
                 | Self::SurvivedFailures { .. }
                 | Self::SizeMayBeLarger { .. }
                 | Self::SmallerBatchesFail
+                | Self::OutOfAddresses
                 | Self::OneRank { .. }
         )
     }

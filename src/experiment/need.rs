@@ -36,6 +36,8 @@ impl Experiment<'_> {
                 Ok(least_bytes.min(size_bytes))
             }
             _ if outcomes.fits() => Ok(least_bytes.min(outcomes.peak_bytes())),
+            // More memory would not help.
+            _ if self.is_out_of_addresses(outcomes) => Ok(least_bytes),
             Some(size_bytes) if least_bytes <= size_bytes => {
                 let (seed, _) = outcomes.typical();
                 self.least_above(size_bytes / MIB, size_bytes / MIB / 64, seed..seed + 1)

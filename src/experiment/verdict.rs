@@ -2,7 +2,9 @@
 
 use derive_more::Display;
 use serde::Serialize;
-use vramsim_core::Result;
+use vramsim_core::{Result, SizeClass};
+use vramsim_replay::Step;
+use vramsim_traces::MAX_DEVICE_BYTES;
 
 use super::{DRIVER_POOL_ERROR, Experiment, Outcomes};
 use crate::job::Gap;
@@ -71,6 +73,25 @@ impl Experiment<'_> {
             false => Verdict::Fails,
         };
         Ok(Judgement { verdict, fits, is_close, borderline })
+    }
+
+    /// Whether requests fail although there is memory for them. Each expandable segment reserves
+    /// addresses for more than the whole device, and a process has only so many.
+    pub fn is_out_of_addresses(&self, outcomes: &Outcomes) -> bool {
+        if outcomes.fits() || !self.settings.expandable_segments() || self.is_estimate() {
+            return false;
+        }
+        let sizes = self.program.entries.iter().filter_map(|entry| match entry.step {
+            Step::Allocate { size_bytes, .. } => Some(size_bytes),
+            _ => None,
+        });
+        let held = self.program.start.iter().flat_map(|segment| segment.layout.requested_sizes());
+        let sizes = sizes.chain(held.map(|(_, size_bytes)| size_bytes));
+        let size_bytes = self.size.bound_bytes().unwrap_or(u64::MAX).min(MAX_DEVICE_BYTES);
+        // Twice over, for the rounding to a size class and to pages.
+        let page_bytes = self.settings.page_bytes(SizeClass::Large);
+        let growth_bytes = sizes.fold(page_bytes, u64::max).saturating_mul(2);
+        self.could_fit() && outcomes.peak_bytes().saturating_add(growth_bytes) < size_bytes
     }
 
     /// Whether the only requests that fail are ones that the recorded job went on without, or that

@@ -32,6 +32,9 @@ pub struct Candidate {
     /// Whether the recorded requests themselves are a close call.
     #[serde(skip)]
     pub(crate) is_close: bool,
+    /// Whether it fails for want of addresses, whatever the memory that it needs.
+    #[serde(skip)]
+    pub(super) is_out_of_addresses: bool,
     /// The smallest size, before any correction by the trials.
     #[serde(skip)]
     pub(super) least_bytes: u64,
@@ -60,6 +63,7 @@ impl Candidate {
             retries: typical.stats.num_alloc_retries,
             estimate: experiment.is_estimate(),
             is_close: judged.is_close,
+            is_out_of_addresses: experiment.is_out_of_addresses(&outcomes),
             least_bytes,
         })
     }

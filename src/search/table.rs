@@ -8,6 +8,7 @@ use crate::text::{Mebibytes, conf_name, duration, grouped, or_empty, row, table}
 impl Candidate {
     /// Whether it fits, its need, peak, retries and driver time, and its settings with a note.
     pub(crate) fn cells(&self, note: Option<&str>) -> [String; 6] {
+        let note = self.is_out_of_addresses.then_some("runs out of address space").or(note);
         let note = note.or(self.estimate.then_some("an estimate")).map(|it| format!(" ({it})"));
         let conf = conf_name(&self.conf).to_owned() + &or_empty(&note);
         let (needs, peak) = (Mebibytes(self.min_capacity), Mebibytes(self.peak_reserved));

@@ -70,7 +70,7 @@ pub struct DeviceReport {
     pub fitting_trials: usize,
     /// The recorded event whose request fails first in that trial.
     pub first_failure: Option<usize>,
-    /// If it does not fit, the smallest size that would do.
+    /// If it lacks memory, the smallest size that would do.
     pub min_capacity: Option<u64>,
     /// The calls that take memory from the driver or give it back.
     pub driver_calls: u64,
@@ -191,6 +191,8 @@ impl DeviceReport {
         if !fits && least < peak_requested && peak_requested <= most {
             caveats.push(Caveat::SizeMayBeLarger { most: Mebibytes(most >> 20 << 20) });
         }
+        let lacks_addresses = experiment.is_out_of_addresses(&outcomes);
+        caveats.extend(lacks_addresses.then_some(Caveat::OutOfAddresses));
         caveats.extend(edit_caveats(&experiment, &question.edits, &edited));
         let needs_settings = !edited.is_empty() && (!fits || judged.is_close);
         let expandable_fits =
@@ -213,7 +215,7 @@ impl DeviceReport {
             trials: outcomes.count(),
             fitting_trials: outcomes.fitting(),
             first_failure: typical.first_failure,
-            min_capacity: (!fits).then(need).transpose()?,
+            min_capacity: (!fits && !lacks_addresses).then(need).transpose()?,
             driver_calls: typical.driver_calls,
             driver_time_us: typical.driver_time_us,
             estimate,
@@ -221,7 +223,8 @@ impl DeviceReport {
             gaps: run.gaps.clone(),
             severity: run.severity(),
             caveats,
-            advice: advice::for_prediction(verdict, peak_requested, [least, most], expandable_fits),
+            advice: advice::for_prediction(verdict, peak_requested, [least, most], expandable_fits)
+                .filter(|_| !lacks_addresses),
         })
     }
 }

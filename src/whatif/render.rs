@@ -69,8 +69,8 @@ impl DeviceReport {
         let peak = Mebibytes(self.stat("reserved_bytes.all.peak"));
         let size = self.size.bound_bytes().map(Mebibytes);
         // The peak comes first if the user gave no size and the job had room.
-        if size.is_none()
-            || self.size.source == SizeSource::Noted && self.fits && self.gaps.is_empty()
+        if self.fits
+            && (size.is_none() || self.size.source == SizeSource::Noted && self.gaps.is_empty())
         {
             let change = peak.0 as f64 / self.recorded_peak_reserved.max(1) as f64 - 1.0;
             let baseline =
@@ -90,16 +90,17 @@ impl DeviceReport {
                 format!("It would reserve {peak} at its peak, {against}{doubt}."),
             )?;
         }
-        let Some(size) = size else {
+        if size.is_none() && self.fitting_trials == self.trials {
             return writeln!(f, "To see whether it fits a card, add --gpu, --capacity or --limit.");
-        };
-        paragraph(f, ["", ""], self.verdict_in(size))?;
+        }
+        let size = size.map_or_else(|| self.size.to_string(), |size| size.to_string());
+        paragraph(f, ["", ""], self.verdict_in(&size))?;
         let least =
             self.min_capacity.filter(|_| self.verdict != Verdict::MaySurvive).map(Mebibytes);
         least.map_or(Ok(()), |least| writeln!(f, "With these settings it needs about {least}."))
     }
 
-    fn verdict_in(&self, size: Mebibytes) -> String {
+    fn verdict_in(&self, size: &str) -> String {
         let verb = match (self.fits, self.fatal_oom) {
             (true, Some(_)) => "gets past the recorded OOM",
             (true, None) => "fits",

@@ -90,6 +90,30 @@ fn a_workspace_search_takes_what_is_on_offer() {
 }
 
 #[test]
+fn a_run_that_is_out_of_addresses_is_no_saving_and_needs_no_larger_card() {
+    let context = TestContext::new();
+    let sim = SimDevice::builder().devices([80 << 30]).build();
+    let allocator = Allocator::new(sim.clone(), Settings::default()).unwrap();
+    let mut recorder = Recorder::default();
+    recorder.record(&allocator, usize::MAX).unwrap();
+    let mut held = Vec::new();
+    for stream in (1..=1850).map(|handle| DeviceId(0).stream(Stream(16 * handle))) {
+        sim.adopt_stream(stream).unwrap();
+        held.push(allocator.allocate(4096, stream).unwrap());
+    }
+    let path = context.write_snapshot(&recorder.snapshot(&allocator, "").unwrap());
+    let line = ["whatif", &path, "--conf", EXPANDABLE];
+    for size in [&[][..], &["--gpu=H100"]] {
+        let said = vramsim(&[&line, size].concat());
+        assert!(said.stdout.starts_with("It does not fit"), "{said:#?}");
+        said.assert_says(1, "What runs out is address space");
+        said.assert_omits("needs about");
+    }
+    vramsim(&[&line[..], &["--gpu=T4"]].concat()).assert_says(0, "It fits");
+    vramsim(&[&line[..], &["--capacity=1GiB"]].concat()).assert_omits("address space");
+}
+
+#[test]
 fn a_simulated_run_is_explained_as_one() {
     let context = TestContext::new();
     let recorded = context.write_snapshot(&GeneratedJob::new(1).run(AS_IT_IS).snapshot);
