@@ -43,8 +43,8 @@ pub enum Advice {
         is_narrow: bool,
     },
     #[display(
-        "{} {} then peaks at {} instead of {}, and fits in {} instead of {}.{}",
-        _0.opening("Use"), subject(_0.is_partial), _0.peak, _0.recorded_peak, _0.needs, _0.recorded_needs, _0.later()
+        "{} {} then {}fits in {} instead of {}.{}",
+        _0.opening("Use"), subject(_0.is_partial), _0.peaks(), _0.needs, _0.recorded_needs, _0.later()
     )]
     UseSettingsToSave(Comparison),
     #[display(
@@ -191,10 +191,12 @@ pub enum Advice {
 
     // From the patterns in a history.
     #[display(
-        "Nothing, unless the GPU is shared: the search takes what is free and gives it back, so a \
-         smaller GPU would do. To avoid the spike, set torch.backends.cudnn.benchmark = False."
+        "{}Keep the settings: the peak is cudnn.benchmark's search, which takes what is free and \
+         gives it back, so a smaller GPU would do. To avoid the spike on a shared GPU, set \
+         torch.backends.cudnn.benchmark = False.",
+        or_empty(as_recorded)
     )]
-    IgnoreBenchmarkSpike,
+    IgnoreBenchmarkSpike { as_recorded: Option<AsRecorded> },
     #[display(
         "If those tensors should not last, find what keeps them: often a list of outputs or losses \
          that were not detached."
@@ -229,6 +231,9 @@ pub struct Comparison {
     pub estimate: bool,
     /// How the unchanged job does, if the user asked about another size.
     pub as_recorded: Option<AsRecorded>,
+    /// Whether the peaks may be a workspace search's, and so are not worth comparing.
+    #[serde(skip)]
+    has_search_peak: bool,
 }
 
 /// How a job does under its recorded settings, at a size that the user gave.
@@ -275,6 +280,13 @@ impl Comparison {
 
     fn opening(&self, verb: &str) -> String {
         format!("{}{verb} {}.", or_empty(&self.as_recorded), self.name())
+    }
+
+    fn peaks(&self) -> String {
+        match self.has_search_peak {
+            true => String::new(),
+            false => format!("peaks at {} instead of {}, and ", self.peak, self.recorded_peak),
+        }
     }
 
     fn later(&self) -> String {

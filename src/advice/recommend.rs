@@ -37,7 +37,8 @@ pub(crate) fn recommend(tried: &[DeviceReport], diagnosis: Option<Diagnosis<'_>>
         add_untried(&mut advice, oom, device.is_some());
     }
     if let Some(Diagnosis { has_benchmark_spike, has_growth, .. }) = diagnosis {
-        advice.extend(has_benchmark_spike.then_some(Advice::IgnoreBenchmarkSpike));
+        let is_all = has_benchmark_spike && advice.is_empty();
+        advice.extend(is_all.then_some(Advice::IgnoreBenchmarkSpike { as_recorded: None }));
         advice.extend(has_growth.then_some(Advice::FindLeak));
     }
     advice
@@ -101,6 +102,7 @@ fn about_settings(all: &[DeviceReport], device: &DeviceReport, failure: Option<&
         is_partial,
         estimate: winner.estimate,
         as_recorded,
+        has_search_peak: compared.iter().any(|device| device.recorded.has_search_peak),
     };
     match size {
         Some(size) if all.iter().any(|device| !device.best().fits) => {
@@ -127,7 +129,10 @@ fn about_settings(all: &[DeviceReport], device: &DeviceReport, failure: Option<&
             Advice::UseSettingsToFit { best, spare, is_uncertain, is_narrow }
         }
         _ if all.iter().all(|device| *device.best() == device.recorded) => {
-            Advice::KeepSettings(best)
+            match device.has_nothing_to_gain {
+                true => Advice::IgnoreBenchmarkSpike { as_recorded },
+                false => Advice::KeepSettings(best),
+            }
         }
         _ => Advice::UseSettingsToSave(best),
     }

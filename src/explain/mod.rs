@@ -201,8 +201,11 @@ impl Explanation {
     ) -> Result<Vec<DeviceReport>, JobError> {
         let is_pointless = match self.failure() {
             Some(oom) => oom.cause == Cause::TooLarge && question.size.is_none(),
-            // The peak is a workspace search's, which no setting changes.
-            None => (self.lead.is_some() || self.has_benchmark_spike()) && question.size.is_none(),
+            // Such a spike would be run at its recorded size, and hide what settings change.
+            None => {
+                let is_modelled = runs.iter().any(Run::has_workspace_searches);
+                self.has_benchmark_spike() && !is_modelled && question.size.is_none()
+            }
         };
         if runs.is_empty() || is_pointless {
             return Ok(Vec::new());

@@ -35,6 +35,7 @@ pub use size::{Size, SizeSource};
 use vramsim_core::{DeviceId, TorchVersion};
 pub(crate) use vramsim_replay::{items_of, key_of};
 use vramsim_traces::Snapshot;
+pub(crate) use workspace::SearchShare;
 
 use crate::caveat::{Caveat, that_hold};
 

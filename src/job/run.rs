@@ -7,8 +7,8 @@ use vramsim_replay::{self as replay, Program, Replay, ReplayError, Step, items_o
 use vramsim_traces::Snapshot;
 
 use super::{
-    AllocatorKind, FatalOom, Gap, JobError, Place, Rank, RecordedMetadata, RequestLog, Size,
-    fatal_oom, refuse, workspace,
+    AllocatorKind, FatalOom, Gap, JobError, Place, Rank, RecordedMetadata, RequestLog, SearchShare,
+    Size, fatal_oom, refuse, workspace,
 };
 use crate::caveat::Caveat;
 use crate::text::grouped;
@@ -36,6 +36,7 @@ pub struct Run<'a> {
     pub(crate) survived_failures: BTreeSet<usize>,
     /// The events of the requests that may be workspace searches, but are run as recorded.
     pub(crate) possible_searches: BTreeSet<usize>,
+    pub(crate) search_share: SearchShare,
     /// What the recording lacks of the job.
     pub(crate) gaps: Vec<Gap>,
     /// What was left out of the job that it belongs to.
@@ -102,6 +103,8 @@ impl<'a> Run<'a> {
             opening_events: recording.opening_events(),
             survived_failures,
             possible_searches: workspace::possible_searches(program, peak_bytes),
+            search_share: (with_searches.as_ref())
+                .map_or(SearchShare::None, |it| SearchShare::of(it, peak_bytes)),
             with_searches,
             size: Size::of_recording(&noted, &replay.inferred),
             allocator: AllocatorKind::of(snapshot, &settings),

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::experiment::{Experiment, Verdict};
-use crate::job::JobError;
+use crate::job::{JobError, SearchShare};
 
 /// One settings string on one device. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -35,12 +35,20 @@ pub struct Candidate {
     /// Whether it fails for want of addresses, whatever the memory that it needs.
     #[serde(skip)]
     pub(super) is_out_of_addresses: bool,
+    /// Whether its peak may be a workspace search's, and so is no measure of the settings.
+    #[serde(skip)]
+    pub(crate) has_search_peak: bool,
     /// The smallest size, before any correction by the trials.
     #[serde(skip)]
     pub(super) least_bytes: u64,
 }
 
 impl Candidate {
+    /// The peak that it is ranked by.
+    pub(super) fn own_peak_bytes(&self) -> u64 {
+        if self.has_search_peak { self.min_capacity } else { self.peak_reserved }
+    }
+
     /// `least_bytes` saves the search for the smallest size, if that has been made.
     pub(super) fn new(
         experiment: &Experiment<'_>,
@@ -64,6 +72,7 @@ impl Candidate {
             estimate: experiment.is_estimate(),
             is_close: judged.is_close,
             is_out_of_addresses: experiment.is_out_of_addresses(&outcomes),
+            has_search_peak: experiment.run.search_share > SearchShare::None,
             least_bytes,
         })
     }

@@ -21,7 +21,9 @@ pub(crate) use table::write_table;
 use crate::Question;
 use crate::caveat::{self, Caveat};
 use crate::experiment::Experiment;
-use crate::job::{AllocatorKind, FatalOom, Gap, JobError, Place, Run, Size, check_runs};
+use crate::job::{
+    AllocatorKind, FatalOom, Gap, JobError, Place, Run, SearchShare, Size, check_runs,
+};
 
 /// How many of the best single settings are tried in pairs.
 const PAIRED: usize = 3;
@@ -69,6 +71,9 @@ pub struct DeviceReport {
     /// The effect of each candidate.
     #[serde(skip)]
     pub(crate) effects: Vec<Effect>,
+    /// Whether the job fits, and most of its peak is a workspace search's.
+    #[serde(skip)]
+    pub(crate) has_nothing_to_gain: bool,
     #[serde(skip)]
     severity: (bool, bool),
 }
@@ -136,10 +141,11 @@ impl<'a> Search<'a> {
         let as_recorded = runs.par_iter().map(|run| {
             let experiment = experiment(run, &Choice::recorded_in(run).conf_for(run), question)?;
             let candidate = Candidate::new(&experiment, true, None)?;
-            let fresh_peak_bytes = match run.gaps.contains(&Gap::Start) {
-                true => experiment.peak_without_earlier_cache()?,
-                false => candidate.peak_reserved,
-            };
+            let fresh_peak_bytes =
+                match run.gaps.contains(&Gap::Start) && !candidate.has_search_peak {
+                    true => experiment.peak_without_earlier_cache()?,
+                    false => candidate.own_peak_bytes(),
+                };
             Ok((candidate, fresh_peak_bytes))
         });
         let (results, fresh_peaks): (_, Vec<_>) = as_recorded.collect::<Result<_, JobError>>()?;
@@ -175,7 +181,14 @@ impl<'a> Search<'a> {
     fn rate(&self, tried: &Tried) -> (Effect, Score) {
         let (score, fresh_peak_bytes) = (tried.score(), self.fresh_peak_bytes);
         let effect = score.effect(&Baseline { score: self.recorded.score(), fresh_peak_bytes });
+        let effect = if self.has_nothing_to_gain() { effect.max(Effect::Same) } else { effect };
         (if self.is_recorded(&tried.choice) { Effect::Recorded } else { effect }, score)
+    }
+
+    /// Whether the job surely fits, and most of its peak is a search that takes what settings save.
+    fn has_nothing_to_gain(&self) -> bool {
+        self.runs.iter().all(|run| run.search_share == SearchShare::Most)
+            && self.recorded.results.iter().all(|it| it.fits && !it.is_close)
     }
 
     /// Tries the choices that are new and allowed, as far as the budget goes, and sorts them in.
@@ -293,6 +306,7 @@ impl DeviceReport {
             allocator: run.allocator,
             most_size_bytes: experiment.most_size_bytes(),
             gaps: run.gaps.clone(),
+            has_nothing_to_gain: search.has_nothing_to_gain(),
             severity: run.severity(),
         })
     }

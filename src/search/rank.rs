@@ -60,7 +60,7 @@ impl Score {
         Self {
             risk: (fails, !fails && any(|it| it.is_close)),
             capacity_bytes: worst(|candidate| candidate.min_capacity),
-            peak_bytes: worst(|candidate| candidate.peak_reserved),
+            peak_bytes: worst(Candidate::own_peak_bytes),
             error: if any(|it| it.estimate) { 1.0 + DRIVER_POOL_ERROR } else { 1.0 },
             keys,
             cost: (

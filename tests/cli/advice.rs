@@ -25,6 +25,9 @@ fn explain_and_tune_give_the_same_advice() {
         ("@lora_checkpointed.tight --limit=2GiB", "tensors-do-not-fit"),
         ("@gpt2_varlen.truncated --gpu=H100", "use-settings-to-save"),
         ("@graph_streams.reuse", "keep-settings"),
+        ("@cudnn_benchmark.cap2g", "ignore-benchmark-spike"),
+        ("@cudnn_benchmark.default --gpu=T4", "ignore-benchmark-spike"),
+        ("@cudnn_benchmark.default --limit=270MiB", "use-settings-to-fit"),
     ] {
         let first = |command| ask(&words(&format!("{command} {line}")))["advice"][0].take();
         let (explained, tuned) = (first("explain"), first("tune"));

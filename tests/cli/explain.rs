@@ -66,6 +66,7 @@ fn the_benchmarks_workspace_is_named() {
     let answer = explain(&[&sample("cudnn_benchmark.default")]);
     assert_says(&answer["verdict"], "32.38 GiB was a workspace for cudnn.benchmark");
     assert_eq!(answer["devices"][0]["spikes"][0]["site"]["library"]["name"], "_conv_forward");
+    assert_eq!(kinds(&answer["advice"]), ["ignore-benchmark-spike"]);
 }
 
 #[test]
