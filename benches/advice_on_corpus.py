@@ -5,8 +5,9 @@ Usage: advice_on_corpus.py FOLDER [VRAMSIM]
 
 FOLDER is as for predictions.py, with WORKLOAD.VARIANT.pickle.xz for each real run. A workload
 counts if it has an expandable variant. Each of its recordings is explained at each size that it
-really ran in. A claim is checked if a real run has its settings and that size. It exits with 1 if
-a claim that was made without doubt is wrong.
+really ran in. A claim is checked if a real run has its settings and that size. Advice from a
+recording that ends in an OOM also holds if the real run failed later; those are counted apart. It
+exits with 1 if a claim that was made without doubt is wrong.
 """
 
 import json
@@ -43,6 +44,7 @@ class Claim:
     conf: str
     held: bool
     doubted: bool = False
+    failed_later: bool = False
 
 
 def real_run(facts: Json) -> RealRun:
@@ -58,6 +60,7 @@ def advice_claims(
     """The claim that a piece of advice makes, or None if no real run can judge it."""
     kind, conf = advice["kind"], advice.get("conf", "")
     doubted = advice.get("is_partial", False) or advice.get("is_uncertain", False)
+    doubted_at_end = doubted or advice.get("ends_in_oom", False)
     run, before = real.get(conf), real.get(source["conf"])
     gets_through = run is not None and (
         run.fits or advice.get("ends_in_oom", False) and run.requests > real_run(source).requests
@@ -66,14 +69,14 @@ def advice_claims(
         is_sure = kind == "tensors-do-not-fit" or kind == "no-setting-fits" and not doubted
         yield Claim(kind, conf, not any(it.fits for it in real.values()), not is_sure)
     elif kind == "use-settings-to-fit" and run:
-        yield Claim(kind, conf, gets_through, doubted)
+        yield Claim(kind, conf, gets_through, doubted, not run.fits)
     elif kind == "use-settings-to-save" and run and before:
         saves = is_capped or run.peak <= before.peak
-        yield Claim(kind, conf, gets_through and saves, doubted or advice["ends_in_oom"])
+        yield Claim(kind, conf, gets_through and saves, doubted_at_end, not run.fits)
     elif kind == "keep-settings" and run:
         natives = [it.peak for name, it in real.items() if "Async" not in name]
         is_best = is_capped or run.peak <= min(natives) * (1 + NOISE)
-        yield Claim(kind, conf, gets_through and is_best, doubted or advice["ends_in_oom"])
+        yield Claim(kind, conf, gets_through and is_best, doubted_at_end, not run.fits)
     elif "conf" in advice or kind == "install":
         yield None
 
@@ -120,7 +123,8 @@ def main() -> None:
             if claim is None:
                 counts["advice", "with no real run"] += 1
                 continue
-            result = "held" if claim.held else "failed, in doubt" if claim.doubted else "WRONG"
+            held = "held, though the real run failed later" if claim.failed_later else "held"
+            result = held if claim.held else "failed, in doubt" if claim.doubted else "WRONG"
             counts["verdicts" if claim.kind == "verdict" else "advice", result] += 1
             if not claim.held:
                 print(f"{result:17} {question}: {claim.kind} {claim.conf}", flush=True)
