@@ -313,6 +313,15 @@ fn warnings_do_not_keep_an_error_from_being_read() {
 }
 
 #[test]
+fn warnings_about_the_gpu_and_the_host_keep_their_own_sizes() {
+    let warning =
+        |name, mib| format!("({name}_bfc) ran out of memory trying to allocate {mib}MiB\n");
+    let answer = answer(&(warning("GPU_0", 2) + &warning("gpu_host", 4)));
+    assert_has!(answer["ooms"][0], {"resource": "gpu", "requested": 2 * MIB});
+    assert_has!(answer["ooms"][1], {"resource": "pinned-memory", "requested": 4 * MIB});
+}
+
+#[test]
 fn a_flag_keeps_its_brackets() {
     assert_says(&answer("TERM_MEMLIMIT")["next"][0], "-R 'rusage[mem=SIZE]'");
 }

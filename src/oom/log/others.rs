@@ -48,7 +48,9 @@ impl Report {
         let is_new = !self.wordings.contains(&next.wordings[0]);
         // A warning would hide the error beside it, unless it is only that error's first words.
         let hides = |one: &Row, other: &Row| one.is_warning && !one.is_vague && !other.is_warning;
-        let is_apart = hides(first, second) || hides(second, first);
+        let is_apart = hides(first, second)
+            || hides(second, first)
+            || first.is_warning && second.is_warning && first.resource != second.resource;
         let reach = if is_related && is_new && !is_apart { GAP_BYTES } else { 0 };
         next.span.start < self.span.end + reach
     }
