@@ -12,6 +12,8 @@ use crate::{
 /// A debug build checks a heap after every operation while a check takes under twice this many
 /// steps. It checks a larger one less often, so that long replays stay linear.
 const CHECK_STEPS: usize = 64;
+/// The same for a heap that has served over twice this many requests.
+const CHECK_REQUESTS: usize = 512;
 
 /// Aligned so that threads on different devices never share a cache line.
 #[derive(Clone, Debug)]
@@ -228,7 +230,8 @@ impl DeviceCache {
     /// Debug builds and fuzzers call this after each operation.
     pub fn check_invariants(&mut self) {
         self.operations_since_check += 1;
-        let interval = (self.heap.check_cost() / CHECK_STEPS).pow(2);
+        let age = self.heap.request_count() as usize / CHECK_REQUESTS;
+        let interval = (self.heap.check_cost() / CHECK_STEPS).max(age).pow(2);
         if cfg!(fuzzing) || self.operations_since_check >= interval {
             self.operations_since_check = 0;
             self.backend.check_invariants(&self.heap);
