@@ -296,6 +296,45 @@ fn a_job_that_grows_between_frees_gets_larger_pages_where_there_is_room() {
     assert_eq!(pages_to_grow(&on_a_large_device("page_size_mb:4"), true), 200 * 16);
 }
 
+/// Twelve steps of 160 layers, whose optimizer makes many blocks of about a large page.
+fn train_with_adam(rig: &Rig) -> Option<()> {
+    let take = |size_kib: u64| rig.allocator.allocate(size_kib << 10, MAIN).ok();
+    let per_weight = || [4608, 13824, 18432, 18432].into_iter().cycle().take(640);
+    let mut state: Vec<_> = per_weight().map(take).collect::<Option<_>>()?;
+    for step in 0..12 {
+        let mut saved = Vec::new();
+        for _layer in 0..160 {
+            let brief = take(49152)?;
+            for size_kib in [4608, 12288, 49152, 32, 49152] {
+                saved.push(take(size_kib)?);
+            }
+            drop(brief);
+            saved.push(take(24576)?);
+        }
+        drop([take(800_000)?, take(1_600_000)?, take(1_600_000)?]);
+        let mut gradients = Vec::new();
+        for size_kib in per_weight() {
+            let _brief = take(49152)?;
+            gradients.push(take(size_kib)?);
+            saved.pop();
+        }
+        saved.clear();
+        for size_kib in per_weight().chain(per_weight()).filter(|_| step == 0) {
+            state.push(take(size_kib)?);
+        }
+        per_weight().map(take).collect::<Option<Vec<_>>>()?;
+    }
+    Some(())
+}
+
+#[test]
+fn a_job_in_large_pages_runs_close_to_its_limit() {
+    let roomy = under_pytorch();
+    train_with_adam(&roomy).unwrap();
+    let limit_mib = roomy.stats().requested_bytes.all.peak / MIB * 1015 / 1000;
+    assert!(limit_mib > 32 << 10 && train_with_adam(&under_pytorch().limited(limit_mib)).is_some());
+}
+
 #[test]
 fn idle_pages_of_either_size_serve_before_new_ones() {
     let rig = on_a_large_device("slack_fraction:0");

@@ -249,7 +249,7 @@ impl Compact {
         });
         let (ends, bound_bytes) =
             (self.split_pages.choose(heap, params, page_bytes)?, self.bound_bytes(heap));
-        let is_worth_it = self.near_limit.is_worth_it(ends.stranded_bytes, bound_bytes);
+        let is_worth_it = self.near_limit.is_worth_it(ends.stranded_bytes, page_bytes, bound_bytes);
         (is_worth_it && ends.whole_pages < otherwise).then_some(ends)
     }
 

@@ -1,5 +1,6 @@
 //! When a job is close enough to its limit for partly used pages to decide whether it fits.
 
+use crate::backend::page_size::USUAL_PAGE_BYTES;
 use crate::driver::Driver;
 use crate::heap::{AllocParams, Heap};
 use crate::{Purpose, SizeClass};
@@ -12,6 +13,9 @@ const STEADY_REPEATS: u32 = 2;
 const STEADY_MARGIN: u64 = 4;
 /// Less than this part of the limit is not worth the moves.
 const NEGLIGIBLE_PARTS: u64 = 256;
+/// The same for larger pages. Splitting scatters blocks, which strands more of those than it saves
+/// unless much is stranded already.
+const NEGLIGIBLE_PARTS_OF_LARGE: u64 = 64;
 
 #[derive(Clone, Debug, Default)]
 pub struct NearLimit {
@@ -49,10 +53,15 @@ impl NearLimit {
     }
 
     /// Whether so many stranded bytes are worth the moves, beside the room that the job's peak leaves.
-    pub fn is_worth_it(&self, stranded_bytes: u64, bound_bytes: u64) -> bool {
+    pub fn is_worth_it(&self, stranded_bytes: u64, page_bytes: u64, bound_bytes: u64) -> bool {
         let bound_bytes = bound_bytes.min(self.available_bytes());
         let margin = if self.repeats < STEADY_REPEATS { MARGIN } else { STEADY_MARGIN };
-        stranded_bytes > bound_bytes / NEGLIGIBLE_PARTS
+        let parts = if page_bytes > USUAL_PAGE_BYTES {
+            NEGLIGIBLE_PARTS_OF_LARGE
+        } else {
+            NEGLIGIBLE_PARTS
+        };
+        stranded_bytes > bound_bytes / parts
             && stranded_bytes * margin > bound_bytes.saturating_sub(self.peak_bytes)
     }
 
