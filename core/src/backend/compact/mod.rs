@@ -172,7 +172,7 @@ impl Compact {
         let is_linear = self.linear.are_needed(heap, &self.aliases) && !self.places(heap, params);
         loop {
             let mut idle = self.idle_pages(heap, driver, params, page_bytes, may_wait);
-            self.near_limit.update(heap, idle.movable_bytes(heap), bound_bytes);
+            self.near_limit.update(heap, params, idle.movable_bytes(heap), bound_bytes);
             let window = match ends {
                 Some(ends) => {
                     window::lowest_empty(heap, &self.aliases, params, page_bytes, ends.slots())

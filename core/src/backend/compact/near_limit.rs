@@ -13,14 +13,16 @@ const STEADY_REPEATS: u32 = 2;
 const STEADY_MARGIN: u64 = 4;
 /// Less than this part of the limit is not worth the moves.
 const NEGLIGIBLE_PARTS: u64 = 256;
-/// The same for larger pages. Splitting scatters blocks, which strands more of those than it saves
-/// unless much is stranded already.
-const NEGLIGIBLE_PARTS_OF_LARGE: u64 = 64;
+/// Splitting scatters blocks, which in larger pages strands more than it saves. So those are split
+/// only if this part of the limit is stranded even when idle pages run out.
+const LARGE_PAGE_PARTS: u64 = 64;
 
 #[derive(Clone, Debug, Default)]
 pub struct NearLimit {
     /// Pages are split once so much is active.
     threshold_bytes: Option<u64>,
+    /// What was stranded at the last request that idle pages could not serve.
+    stranded_when_short_bytes: u64,
     /// What we held plus what the device had free. That is less than the device's size, by the
     /// context and by other processes.
     available_bytes: Option<u64>,
@@ -43,9 +45,12 @@ impl NearLimit {
 
     /// Sets the threshold from the *stranded* bytes, which are free but share a page with a block.
     /// It never rises while the bound stands, since hits strand more and do not come here.
-    pub fn update(&mut self, heap: &Heap, idle_bytes: u64, bound_bytes: u64) {
+    pub fn update(&mut self, heap: &Heap, params: &AllocParams, idle_bytes: u64, bound_bytes: u64) {
         let used_bytes = heap.committed_bytes() - idle_bytes;
         let stranded_bytes = used_bytes.saturating_sub(heap.accounting.active_bytes());
+        if idle_bytes < params.rounded_bytes {
+            self.stranded_when_short_bytes = stranded_bytes;
+        }
         let bound_bytes = bound_bytes.min(self.available_bytes());
         let threshold_bytes =
             bound_bytes.saturating_sub(MARGIN * stranded_bytes).max(bound_bytes / 2);
@@ -56,12 +61,9 @@ impl NearLimit {
     pub fn is_worth_it(&self, stranded_bytes: u64, page_bytes: u64, bound_bytes: u64) -> bool {
         let bound_bytes = bound_bytes.min(self.available_bytes());
         let margin = if self.repeats < STEADY_REPEATS { MARGIN } else { STEADY_MARGIN };
-        let parts = if page_bytes > USUAL_PAGE_BYTES {
-            NEGLIGIBLE_PARTS_OF_LARGE
-        } else {
-            NEGLIGIBLE_PARTS
-        };
-        stranded_bytes > bound_bytes / parts
+        (page_bytes <= USUAL_PAGE_BYTES
+            || self.stranded_when_short_bytes > bound_bytes / LARGE_PAGE_PARTS)
+            && stranded_bytes > bound_bytes / NEGLIGIBLE_PARTS
             && stranded_bytes * margin > bound_bytes.saturating_sub(self.peak_bytes)
     }
 
