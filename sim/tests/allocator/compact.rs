@@ -289,8 +289,8 @@ fn pages_to_grow(rig: &Rig, frees: bool) -> u64 {
 
 #[test]
 fn a_job_that_grows_between_frees_gets_larger_pages_where_there_is_room() {
-    // 64 blocks make the first 4 GiB, and then the small block's page stays where it is.
-    assert_eq!(pages_to_grow(&under_pytorch(), true), 1 + 64 * 16 + 136 * 4);
+    // 96 blocks make the first 6 GiB, and then the small block's page stays where it is.
+    assert_eq!(pages_to_grow(&under_pytorch(), true), 1 + 96 * 16 + 104 * 4);
     assert_eq!(pages_to_grow(&under_pytorch(), false), 200 * 16);
     assert_eq!(pages_to_grow(&under_pytorch().limited(24 << 10), true), 200 * 16);
     assert_eq!(pages_to_grow(&on_a_large_device("page_size_mb:4"), true), 200 * 16);
@@ -338,10 +338,10 @@ fn a_job_in_large_pages_runs_close_to_its_limit() {
 #[test]
 fn idle_pages_of_either_size_serve_before_new_ones() {
     let rig = on_a_large_device("slack_fraction:0");
-    let mut blocks = Vec::from([(); 128].map(|()| (rig.bytes(512), Some(rig.mib(64))).1));
+    let mut blocks = Vec::from([(); 192].map(|()| (rig.bytes(512), Some(rig.mib(64))).1));
     let reserved_mib = rig.reserved_mib();
     blocks.iter_mut().step_by(2).for_each(|block| *block = None);
-    let _joined = [(); 4].map(|()| rig.mib(1024));
+    let _joined = [(); 6].map(|()| rig.mib(1024));
     assert!(rig.reserved_mib() <= reserved_mib + 16);
 }
 

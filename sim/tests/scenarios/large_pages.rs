@@ -7,8 +7,8 @@ use crate::scenario;
 
 /// Grows between frees until a request of 2 MiB gets a page of 16.
 const START: &str = "devices 34G; generated; stream side
-    repeat 25; alloc kept 176M; alloc brief 512; free brief; done
-    alloc probe 2M; expect stat reserved_bytes = 4420M";
+    repeat 25; alloc kept 256M; alloc brief 512; free brief; done
+    alloc probe 2M; expect stat reserved_bytes = 6420M";
 
 fn any_step(random: &mut Rand32) -> String {
     let (block, stream) =
@@ -23,7 +23,7 @@ fn any_step(random: &mut Rand32) -> String {
         90..94 => format!("finish {stream}"),
         94..96 => format!("share b{block}"),
         96..99 => {
-            format!("limit {}", ["none", "none", "33G", "9G"][random.rand_range(0..4) as usize])
+            format!("limit {}", ["none", "none", "33G", "11G"][random.rand_range(0..4) as usize])
         }
         _ => "empty-cache".to_owned(),
     }

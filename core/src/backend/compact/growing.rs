@@ -9,7 +9,8 @@ use crate::heap::Heap;
 pub const PAGE_BYTES: u64 = 16 << 20;
 /// On a smaller device, or under a lower limit, what such pages waste could decide whether a job fits.
 const LEAST_BOUND_BYTES: u64 = 32 << 30;
-const LEAST_COMMITTED_BYTES: u64 = 4 << 30;
+/// They waste some tens of MiB more, which must stay under about 1% of the job.
+const LEAST_COMMITTED_BYTES: u64 = 6 << 30;
 const LEAST_GROWTHS: u32 = 24;
 /// A request takes large pages even if small ones would save it this part of the memory.
 const TOLERANCE_PARTS: u64 = 200;
