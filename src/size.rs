@@ -32,7 +32,8 @@ pub fn parse_size(text: &str) -> Result<u64, ParseSizeError> {
     let number = compact.trim_end_matches(char::is_alphabetic);
     let unit = compact[number.len()..].replace("bytes", "b").replace("byte", "b");
     let number = without_commas(number).ok_or_else(|| ParseSizeError::AmbiguousComma(typed()))?;
-    let zero = if number.starts_with('.') && number.len() > 1 { "0" } else { "" };
+    let is_fraction = matches!(number.as_bytes(), [b'.', b'0'..=b'9', ..]);
+    let zero = if is_fraction { "0" } else { "" };
     let bytes = parse_size::Config::new().with_binary().parse_size([zero, &number, &unit].concat());
     let bytes = bytes.map_err(|error| match error {
         parse_size::Error::PosOverflow => ParseSizeError::TooLarge(typed()),
@@ -88,7 +89,9 @@ mod tests {
 
     #[test]
     fn nonsense_is_refused() {
-        for text in ["", "GiB", "-1GiB", "24 gallons", "1.2.3G", "inf", "NaN GiB", "24é", "50%"] {
+        for text in
+            ["", "GiB", "._e", "-1GiB", "24 gallons", "1.2.3G", "inf", "NaN GiB", "24é", "50%"]
+        {
             assert!(matches!(parse_size(text), Err(ParseSizeError::Malformed(_))), "{text}");
         }
         assert!(matches!(parse_size("99999999999TiB"), Err(ParseSizeError::TooLarge(_))));
