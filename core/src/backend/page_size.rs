@@ -28,7 +28,7 @@ impl CachedSizes {
         Ok(*self.0.insert(DeviceSizes { granularity_bytes, total_bytes }))
     }
 
-    pub fn largest_page_bytes(&self, settings: &Settings) -> u64 {
+    pub fn usual_page_bytes(&self, settings: &Settings) -> u64 {
         self.round(settings.compact_page_bytes())
     }
 

@@ -27,6 +27,7 @@ pub struct Accounting {
     is_recording: bool,
 }
 
+const ALLOCATED_COUNT: usize = 0;
 const ACTIVE_BYTES: usize = 3;
 
 impl Accounting {
@@ -56,7 +57,7 @@ impl Accounting {
     }
 
     pub fn allocated_count(&self) -> u64 {
-        self.in_use.total(0)
+        self.in_use.total(ALLOCATED_COUNT)
     }
 
     pub fn reset_peaks(&mut self) {

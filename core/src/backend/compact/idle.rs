@@ -1,6 +1,5 @@
 //! The pages that could move now: those that lie wholly inside a free block of the default pool.
 
-use std::borrow::Borrow;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
@@ -20,6 +19,12 @@ pub struct IdleRun {
     pub freed: Freed,
     /// The request can have these pages only behind a wait.
     pub needs_wait: bool,
+}
+
+impl IdleRun {
+    pub fn size_bytes(&self) -> u64 {
+        self.pages.end - self.pages.start
+    }
 }
 
 pub struct IdlePages {
@@ -54,10 +59,6 @@ pub fn runs(
         let needs_wait = !progress.is_safe_for(stream, freed);
         Some(IdleRun { pages: heap.whole_pages(block)?, block, freed, needs_wait })
     })
-}
-
-pub fn size_bytes(runs: impl IntoIterator<Item: Borrow<IdleRun>>) -> u64 {
-    runs.into_iter().map(|run| run.borrow().pages.end - run.borrow().pages.start).sum()
 }
 
 impl IdlePages {
@@ -101,13 +102,13 @@ impl IdlePages {
     }
 
     pub fn size_bytes(&self) -> u64 {
-        size_bytes(&self.runs)
+        self.runs.iter().map(IdleRun::size_bytes).sum()
     }
 
     /// The same with those that are withheld, and those of other sizes.
     pub fn movable_bytes(&self, heap: &Heap) -> u64 {
         if !heap.has_had_pages_other_than(self.page_bytes) {
-            return size_bytes(&self.withheld) + self.size_bytes();
+            return self.runs.iter().chain(&self.withheld).map(IdleRun::size_bytes).sum();
         }
         let runs = free_blocks(heap, USUAL_PAGE_BYTES / 2).filter_map(|id| heap.whole_pages(id));
         runs.map(|pages| pages.end - pages.start).sum()
@@ -117,11 +118,9 @@ impl IdlePages {
     /// need a wait last, and short runs before long ones, which may yet serve a request where they are.
     pub fn in_order_for(&self, stream: Stream) -> impl Iterator<Item = u64> {
         let (mut runs, page_bytes): (Vec<_>, _) = (self.runs.iter().collect(), self.page_bytes);
-        runs.sort_by_key(|run| {
-            (run.needs_wait, run.freed.stream != stream, run.pages.end - run.pages.start)
-        });
+        runs.sort_by_key(|run| (run.needs_wait, run.freed.stream != stream, run.size_bytes()));
         runs.into_iter().flat_map(move |run| {
-            let count = (run.pages.end - run.pages.start) / page_bytes;
+            let count = run.size_bytes() / page_bytes;
             (1..=count).map(move |page| run.pages.end - page * page_bytes)
         })
     }

@@ -103,7 +103,7 @@ impl Compact {
         if self.has_met_pressure || (bound_bytes < SMALL_DEVICE_BYTES && !is_chosen) {
             return self.sizes.round(USUAL_PAGE_BYTES / 2);
         }
-        let usual_bytes = self.sizes.largest_page_bytes(&heap.settings);
+        let usual_bytes = self.sizes.usual_page_bytes(&heap.settings);
         if is_chosen || params.class == SizeClass::Small {
             return usual_bytes;
         }
@@ -112,16 +112,17 @@ impl Compact {
             return self.sizes.round(self.flushes.page_bytes);
         }
         let large_bytes = self.sizes.round(growing::PAGE_BYTES);
-        let idle_bytes = |page_bytes| {
+        if !self.flushes.allows(large_bytes) || !self.growing.allows_large_pages(heap, bound_bytes)
+        {
+            return usual_bytes;
+        }
+        let idle_bytes = [usual_bytes, large_bytes].map(|page_bytes| {
             let runs = idle::runs(heap, &self.progress, params.stream, page_bytes);
-            idle::size_bytes(runs.filter(|run| driver.may_wait() || !run.needs_wait))
-        };
-        let is_large = self.flushes.allows(large_bytes)
-            && self.growing.allows_large_pages(heap, bound_bytes)
-            && {
-                let idle_bytes = [usual_bytes, large_bytes].map(idle_bytes);
-                growing::prefers_large_pages(heap, params.rounded_bytes, idle_bytes)
-            };
+            runs.filter(|run| driver.may_wait() || !run.needs_wait)
+                .map(|run| run.size_bytes())
+                .sum()
+        });
+        let is_large = growing::prefers_large_pages(heap, params.rounded_bytes, idle_bytes);
         if is_large { large_bytes } else { usual_bytes }
     }
 
@@ -399,7 +400,7 @@ impl Policy for Compact {
         if is_plain(heap, params) {
             return Native::PLAIN.most_growth_bytes(heap, params);
         }
-        let usual_bytes = self.sizes.largest_page_bytes(&heap.settings);
+        let usual_bytes = self.sizes.usual_page_bytes(&heap.settings);
         let has_grown = self.growing.allows_large_pages(heap, self.bound_bytes(heap));
         let grown_bytes = self.flushes.page_bytes.max(growing::PAGE_BYTES * u64::from(has_grown));
         params.rounded_bytes.next_multiple_of(usual_bytes.max(grown_bytes))

@@ -128,7 +128,7 @@ impl Policy for Guard {
         if heap.has_custom_source(params) {
             return Native::PLAIN.most_growth_bytes(heap, params);
         }
-        params.rounded_bytes.next_multiple_of(self.sizes.largest_page_bytes(&heap.settings))
+        params.rounded_bytes.next_multiple_of(self.sizes.usual_page_bytes(&heap.settings))
     }
 
     fn take_step(&mut self, step: usize, miss: &mut Miss) -> DeviceResult<Option<Next>> {
