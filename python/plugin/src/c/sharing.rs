@@ -100,9 +100,11 @@ pub(super) fn close_received(plugin: &Plugin, received: Option<Received>) -> Res
     for Received { pages, device } in earlier.into_iter().chain(received) {
         let has_scope = plugin.device(device).is_ok_and(|it| it.scopes.has_any());
         let close = || on_device(driver, device, || driver.close_received(&pages))?;
-        match if has_scope { Err(DeviceError::CaptureForbids) } else { close() } {
-            Err(DeviceError::CaptureForbids) => put_off().push(Received { pages, device }),
-            closed => outcome = outcome.and(closed),
+        match (!has_scope).then(close) {
+            None | Some(Err(DeviceError::CaptureForbids)) => {
+                put_off().push(Received { pages, device })
+            }
+            Some(closed) => outcome = outcome.and(closed),
         }
     }
     Ok(outcome?)
